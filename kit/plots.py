@@ -44,6 +44,16 @@ def _unless_zero(name: str) -> Callable[[History], Mapping[str, Values]]:
     return lambda log: {k: v for k, v in _series(name)(log).items() if np.nansum(np.abs(v))}
 
 
+def _components(log: History) -> Mapping[str, Values]:
+    """Shrink a measure that dwarfs the others, as one of weight 0 may, by a power of ten."""
+    peaks = {name: np.nanmax(np.abs(values), initial=1) for name, values in log.components.items()}
+    lines = {}
+    for name, values in log.components.items():
+        shrink = 10 ** np.ceil(np.log10(peaks[name] / min(peaks.values()) / 5))
+        lines[name if shrink == 1 else f"{name} ÷ {shrink:g}"] = values / shrink
+    return lines
+
+
 def _groups(log: History) -> Mapping[str, Values]:
     return _series("used", "solved", "dead")(log) or _series("tied")(log)
 
@@ -57,7 +67,7 @@ _VALIDATION = _Panel("Validation score", _validation)
 _LEVEL = _Panel("Curriculum level", _unless_zero("level"))
 _PANELS = (
     _REWARD,
-    _Panel("Reward components", lambda log: log.components, legend=True),
+    _Panel("Reward components", _components, legend=True),
     _VALIDATION,
     _Panel("Share of groups", _groups, share=True, legend=True),
     _Panel("Reply length (tokens)", _series("length")),

@@ -20,6 +20,18 @@ def test_only_panels_with_data_are_drawn():
     assert len(every) == 10 and {"Reward ± std", "Curriculum level", "KL"} <= set(every)
 
 
+def test_a_large_component_is_shrunk_so_that_the_others_show():
+    means = {"correct": 0.5, "cost": -2.0, "length": 30.0}
+    row = {"reward": 0.5} | {f"rewards/{name}/mean": mean for name, mean in means.items()}
+    axes = kit.plot([row]).axes[1]
+    assert [text.get_text() for text in axes.get_legend().texts] == [
+        "correct",
+        "cost",
+        "length ÷ 10",
+    ]
+    assert [line.get_ydata()[0] for line in axes.lines] == [0.5, -2, 3]
+
+
 def test_runs_are_overlaid_and_saved_with_their_names_as_text(tmp_path):
     for name, reward in (("a", 1.0), (r"$\b<x>$", 2.0)):
         (tmp_path / name).mkdir()
