@@ -71,6 +71,7 @@ class Engine:
             for layer in base.modules()
             if type(layer) is LoraLinear and self.head.is_cpu and self.head.dtype == torch.float32
         ]
+        self.records = bool(self._layers)  # only these layers can use a tape
         self._tape: Tape | None = None
 
     @contextmanager

@@ -116,7 +116,7 @@ class LoraPolicy:
                 with self.engine.active(), torch.set_grad_enabled(keep):
                     prefix = self.engine.run(tree)
                     most = len(tree) + len(some) * sampling.max_new_tokens
-                    if keep and most <= self.budget.tokens:
+                    if keep and self.engine.records and most <= self.budget.tokens:
                         prefix = replace(prefix, tape=Tape())
                     drawn += fast_sample(self.engine, prefix, some, sampling, self.chat.stop)
                 self.kept = prefix if keep else None
