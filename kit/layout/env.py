@@ -46,6 +46,7 @@ class LayoutEnv:
         self._best = self.report.quality
         self._bonus_paid = 0.0
         self._last: Edit | None = None
+        self._tried: frozenset[str] = frozenset()
         self._seen: tuple[object, ...] = (self._appearance(),)
 
     @property
@@ -57,7 +58,7 @@ class LayoutEnv:
         return critic.note(self.report)
 
     def prompt(self) -> list[Message]:
-        return prompts.messages(self.page, self.report, self.level, self.refusal)
+        return prompts.messages(self.page, self.report, self.level, self.refusal, self._tried)
 
     def step(self, reply: str) -> Step:
         if self.done:
@@ -66,6 +67,7 @@ class LayoutEnv:
         try:
             if edit is None:
                 raise Refused("that was not an edit")
+            self._tried |= {edit.target}
             earned |= self._take(edit, apply(self.page, edit))
             self.refusal = ""
         except Refused as refusal:

@@ -97,9 +97,10 @@ class LayoutTask(Task):
         """Lead to a fresh start, a finished page, a step of a search, or a random edit's result."""
         env, draw = self.start(problem), rng.random()
         flaws = FLAWS_AT_LEVEL[problem.level]
-        if draw < 0.2:
+        finished = 0.2 / flaws  # the longer the episode, the less of it is its end
+        if draw < finished:
             searched, wandered = MOST_EDITS, 0
-        elif draw < 0.3:
+        elif draw < finished + 0.1:
             searched, wandered = rng.randrange(flaws), rng.randint(1, 1 + problem.level)
         else:
             searched, wandered = rng.randrange(flaws), 0

@@ -9,11 +9,13 @@ from collections import Counter
 from statistics import mean
 
 import pytest
+from transformers import AutoTokenizer
 
 from kit.layout.edits import VERBS, candidates
 from kit.layout.env import REWARDS, LayoutEnv
 from kit.layout.generate import good_page
 from kit.layout.metrics import assess
+from kit.layout.page import REGIONS
 from kit.layout.search import greedy_edit, random_edit
 from kit.layout.templates import FAMILIES
 from kit.rollout import play, samples_of
@@ -218,14 +220,44 @@ def test_the_note_comes_last_names_no_edit_and_is_absent_from_the_last_level():
         assert not set(re.findall(r"\w+", env.note)) & set(VERBS)
 
 
-def test_prompts_stay_short():
-    def pieces(env):
-        """Count words, digits and marks; the smoke model's tokens are 1.15 to 1.25 times these."""
-        text = "\n".join(message["content"] for message in env.prompt())
-        return len(re.findall(r"[A-Za-z]+| (?=\d)|[^ ]", text))
+def test_prompts_stay_short_even_late_in_an_episode():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
-    assert max(map(pieces, starts(50))) < 125
-    assert max(map(pieces, starts(30, TASK.levels - 1))) < 280
+    def tokens(env):
+        return len(
+            tokenizer.apply_chat_template(env.prompt(), add_generation_prompt=True).input_ids
+        )
+
+    assert max(map(tokens, starts(50))) < 150
+    for env in starts(30, TASK.levels - 1):
+        for element in env.page.elements[:-1]:
+            env.step(f"anchor {element.id} nowhere")
+        env.step("?")
+        assert env.refusal and tokens(env) < 350
+
+
+def test_a_detailed_prompt_marks_the_targets_of_earlier_edits_on_that_branch_only():
+    env = starts(1, TASK.levels - 1)[0]
+    branch = copy.copy(env)
+    for reply in ("align logo", "resize cta sideways", "reflow text stack", "promote nobody", "?"):
+        branch.step(reply)
+    text = branch.prompt()[1]["content"]
+    assert re.findall(r"tried (?:\w+ )*?(\w+) (?:wants|in) ", text) == ["cta", "logo"]
+    assert "Tried group text:" in text and "nobody" not in text
+    assert "tried" not in env.prompt()[1]["content"].lower()
+
+
+def test_the_last_level_gives_no_verdict_on_an_elements_place_or_alignment():
+    def wording(page):
+        lines = LayoutEnv(page, TASK.levels - 1).prompt()[1]["content"].splitlines()[:-1]
+        return re.sub(rf"\b(\d+|{'|'.join(REGIONS)})\b", "", "\n".join(lines))
+
+    for family in FAMILIES:
+        page = good_page(family, random.Random(0), False)
+        for element in page.elements:
+            moved = page.changed([element.placed(element.box.shifted(55, 300))])
+            assert assess(moved).quality < assess(page).quality
+            assert wording(moved).replace("behind ", "") == wording(page).replace("behind ", "")
 
 
 def test_finalize_pays_only_on_a_finished_page_and_ends_the_episode():
