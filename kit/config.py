@@ -88,7 +88,7 @@ _AT_LEAST = {
 SCHEDULES: Mapping[str, Mapping[str, Any]] = {
     "smoke": {},
     "full": {
-        "warm_start_steps": 700,
+        "warm_start_steps": 900,
         "warm_start_batch": 2,
         "warm_start_learning_rate": 4e-4,
         "demonstrations": "expert",

@@ -58,6 +58,12 @@ class Curriculum:
             keys.append(self._revisit(rng, keys) or self._fresh(rng, keys))
         return [(self._task.problem("train", level, i), lead_in) for level, i, lead_in in keys]
 
+    def draw_hard(self, count: int) -> list[tuple[Problem, tuple[str, ...]]]:
+        """Like `draw`, but each level comes twice as often as the one below, evenly spread."""
+        places = (i % (2**self._levels - 1) + 1 for i in range(count))
+        keys = [self._deal(self._levels - (place & -place).bit_length()) for place in places]
+        return [(self._task.problem("train", level, i), lead_in) for level, i, lead_in in keys]
+
     def record(
         self,
         problem: Problem,

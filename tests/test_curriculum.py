@@ -148,3 +148,13 @@ def test_the_state_stays_small_over_a_long_run_on_many_rows():
 def test_an_empty_pool_is_refused(task, states, cause):
     with pytest.raises(KitError, match=cause):
         adaptive(task, states=states)
+
+
+@pytest.mark.parametrize("levels", [1, 2, 4])
+def test_hard_draws_double_with_each_level_in_every_stretch_and_repeat_no_problem(levels):
+    cycle = 2**levels - 1
+    drawn = Curriculum(Rows(levels=levels), Config(levels=0)).draw_hard(5 * cycle)
+    for start in range(4 * cycle):
+        counts = Counter(problem.level for problem, _ in drawn[start : start + cycle])
+        assert counts == {level: 2**level for level in range(levels)}
+    assert len({(problem.level, problem.index) for problem, _ in drawn}) == len(drawn)

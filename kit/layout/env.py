@@ -34,7 +34,8 @@ class LayoutEnv:
     """An episode. Every field is immutable, so `copy.copy` branches it.
 
     `page` is the page as it stands, `report` its quality and metrics, `refusal` why the last
-    reply changed nothing (or ""), and `edits_left` how many replies remain.
+    reply changed nothing (or ""), `touched` the targets of the edits so far, and `edits_left` how
+    many replies remain.
     """
 
     def __init__(self, page: Page, level: int = 0, reward: str = "anchored") -> None:
@@ -46,7 +47,7 @@ class LayoutEnv:
         self._best = self.report.quality
         self._bonus_paid = 0.0
         self._last: Edit | None = None
-        self._tried: frozenset[str] = frozenset()
+        self.touched: frozenset[str] = frozenset()
         self._seen: tuple[object, ...] = (self._appearance(),)
 
     @property
@@ -58,7 +59,7 @@ class LayoutEnv:
         return critic.note(self.report)
 
     def prompt(self) -> list[Message]:
-        return prompts.messages(self.page, self.report, self.level, self.refusal, self._tried)
+        return prompts.messages(self.page, self.report, self.level, self.refusal, self.touched)
 
     def step(self, reply: str) -> Step:
         if self.done:
@@ -67,7 +68,7 @@ class LayoutEnv:
         try:
             if edit is None:
                 raise Refused("that was not an edit")
-            self._tried |= {edit.target}
+            self.touched |= {edit.target}
             earned |= self._take(edit, apply(self.page, edit))
             self.refusal = ""
         except Refused as refusal:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable
 from functools import lru_cache
 
-from kit.layout.critic import NOTABLE, PHASES, phase
+from kit.layout.critic import PHASES, phase
 from kit.layout.edits import FINALIZE, VERBS, Edit, attempt, candidates
 from kit.layout.metrics import assess
 from kit.layout.page import Page
@@ -28,28 +28,6 @@ def greedy_edit(page: Page) -> Edit:
             if after and (quality := assess(after).quality) > bar:
                 best, bar = edit, quality + 1e-6
     return best
-
-
-@lru_cache(maxsize=64)
-def good_edits(page: Page) -> dict[Edit, float]:
-    """Return each element's best edit with its gain, unless another's gains twice as much."""
-    quality = assess(page).quality
-    best: dict[str, tuple[Edit, float]] = {}
-    for edit in (edit for verb in VERBS for edit in candidates(page, verb)):
-        after = attempt(page, edit)
-        gain = assess(after).quality - quality if after else 0.0
-        # The narrower tools come first, and a later one must be plainly better.
-        target = "" if edit.verb == "apply_template" else edit.target
-        if gain > (1.1 * best[target][1] if target in best else NOTABLE):
-            best[target] = edit, gain
-    most = max((gain for _, gain in best.values()), default=0.0)
-    return {edit: gain for edit, gain in best.values() if 2 * gain >= most}
-
-
-def expert_edit(page: Page, rng: random.Random) -> Edit:
-    """Mend any one of the page's flaws. Their order hardly matters, so none is worth teaching."""
-    good = good_edits(page)
-    return rng.choices(list(good), list(good.values()))[0] if good else FINALIZE
 
 
 def random_edit(page: Page, rng: random.Random, verbs: Iterable[str] = VERBS) -> Edit:

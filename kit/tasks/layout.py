@@ -5,11 +5,12 @@ from __future__ import annotations
 import random
 from collections.abc import Mapping
 
-from kit.layout.edits import FINALIZE, VERBS
+from kit.layout.edits import FINALIZE, VERBS, Edit
 from kit.layout.env import MOST_EDITS, REWARDS, LayoutEnv
+from kit.layout.expert import expert_edit, guess
 from kit.layout.flaws import FLAWS_AT_LEVEL, flawed_page
 from kit.layout.page import Page, dumps, loads
-from kit.layout.search import expert_edit, greedy_edit, random_edit
+from kit.layout.search import greedy_edit, random_edit
 from kit.layout.svg import draw
 from kit.layout.templates import FAMILIES
 from kit.types import Episode, KitError, Policy, Problem, Reward, Scripted, Task
@@ -17,6 +18,7 @@ from kit.types import Episode, KitError, Policy, Problem, Reward, Scripted, Task
 _SPLITS = ("train", "validation", "test", "unseen")
 _FAMILIES_AT_LEVEL = (("poster",), ("poster", "cover"), tuple(FAMILIES), tuple(FAMILIES))
 _CHANGING_VERBS = [verb for verb in VERBS if verb != "finalize"]
+_GUESSES = 0.7  # of a lead-in's placings, so that training sees pages after edits that did nothing
 
 
 def gain(gain: float) -> float:
@@ -94,7 +96,7 @@ class LayoutTask(Task):
         return LayoutEnv(page, problem.level, self.reward)
 
     def lead_in(self, problem: Problem, rng: random.Random) -> list[str]:
-        """Lead to a fresh start, a finished page, a step of a search, or a random edit's result."""
+        """Lead to a fresh start, a finished page, a step on the way, or a random edit's result."""
         env, draw = self.start(problem), rng.random()
         flaws = FLAWS_AT_LEVEL[problem.level]
         finished = 0.2 / flaws  # the longer the episode, the less of it is its end
@@ -103,11 +105,13 @@ class LayoutTask(Task):
         elif draw < finished + 0.1:
             searched, wandered = rng.randrange(flaws), rng.randint(1, 1 + problem.level)
         else:
-            searched, wandered = rng.randrange(flaws), 0
+            searched, wandered = rng.randrange(flaws + problem.level // 2), 0
         replies = []
         for turn in range(searched + wandered):
-            page = env.page
-            edit = greedy_edit(page) if turn < searched else random_edit(page, rng, _CHANGING_VERBS)
+            if turn >= searched:
+                edit = random_edit(env.page, rng, _CHANGING_VERBS)
+            elif (edit := _expert(env, rng)).verb in ("anchor", "reflow") and problem.level:
+                edit = guess(env.page, env.touched, rng) if rng.random() < _GUESSES else edit
             if edit == FINALIZE or env.edits_left == 1:
                 break
             replies.append(str(edit))
@@ -115,7 +119,7 @@ class LayoutTask(Task):
         return replies
 
     def demonstrate(self, env: LayoutEnv, rng: random.Random, expert: bool) -> str:
-        return str((expert_edit if expert else random_edit)(env.page, rng))
+        return str(_expert(env, rng) if expert else random_edit(env.page, rng))
 
     def baselines(self) -> Mapping[str, Policy]:
         return {
@@ -133,6 +137,11 @@ class LayoutTask(Task):
     def score(self, episode: Episode) -> float:
         """Return the final quality less the starting quality."""
         return float(sum(turn.step.info["gain"] for turn in episode.turns))
+
+
+def _expert(env: LayoutEnv, rng: random.Random) -> Edit:
+    """Level 0's prompt has no marks or wanted regions, and its note names the best edit's flaw."""
+    return expert_edit(env.page, rng) if env.level else greedy_edit(env.page)
 
 
 def _or(*names: str) -> str:

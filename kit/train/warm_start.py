@@ -47,7 +47,9 @@ def demonstrations(policy: LoraPolicy, task: Task, config: Config, states_each: 
     expert = config.demonstrations == "expert"
     plan = replace(config, seed=seed_of("sft", config.seed), curriculum="uniform", states=0)
     count = config.warm_start_steps * states_each * ranks.count()
-    states = [State(*drawn) for drawn in Curriculum(task, plan).draw(count)]
+    curriculum = Curriculum(task, plan)
+    # A format is learned as well at any level, but a skill takes the most examples at the hardest.
+    states = [State(*d) for d in (curriculum.draw_hard if expert else curriculum.draw)(count)]
     if not states:
         return []
     with started(task, states[0]) as env:

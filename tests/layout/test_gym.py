@@ -229,22 +229,28 @@ def test_prompts_stay_short_even_late_in_an_episode():
         )
 
     assert max(map(tokens, starts(50))) < 150
+    rng = random.Random(0)
     for env in starts(30, TASK.levels - 1):
-        for element in env.page.elements[:-1]:
-            env.step(f"anchor {element.id} nowhere")
-        env.step("?")
-        assert env.refusal and tokens(env) < 350
+        for reply in ("anchor hero nowhere", "resize hero", "move hero", "?", "distribute text"):
+            refused = copy.copy(env)
+            refused.step(reply)
+            assert refused.refusal and tokens(refused) < 350
+        while not env.done:
+            assert tokens(env) < 350
+            env.step(str(random_edit(env.page, rng, CHANGING)))
 
 
-def test_a_detailed_prompt_marks_the_targets_of_earlier_edits_on_that_branch_only():
+def test_a_detailed_prompt_marks_what_no_edit_of_that_branch_has_touched():
     env = starts(1, TASK.levels - 1)[0]
     branch = copy.copy(env)
     for reply in ("align logo", "resize cta sideways", "reflow text stack", "promote nobody", "?"):
         branch.step(reply)
     text = branch.prompt()[1]["content"]
-    assert re.findall(r"tried (?:\w+ )*?(\w+) (?:wants|in) ", text) == ["cta", "logo"]
-    assert "Tried group text:" in text and "nobody" not in text
-    assert "tried" not in env.prompt()[1]["content"].lower()
+    untouched = r"(?m)^ untouched (?:\w+ )*?(\w+) (?:wants|in|groups) "
+    assert re.findall(untouched, text) == ["title", "subtitle", "hero", "badge"]
+    assert "nobody" not in text
+    everything = [*(element.id for element in env.page.elements), "text"]
+    assert re.findall(untouched, env.prompt()[1]["content"]) == everything
 
 
 def test_the_last_level_gives_no_verdict_on_an_elements_place_or_alignment():
