@@ -13,8 +13,8 @@ from kit.diagnosis.trend import MIN_ROWS, trend
 
 PATIENCE = 25
 _WHEN_TIED = {
-    "solved": "This is learnt, so the problems are too easy now. Stop, or move to harder ones (in "
-    "the kit, raise `levels`).",
+    "solved": "Those problems are learnt, so they are too easy now. If it lasts, stop or move to "
+    "harder ones (in the kit, raise `levels` unless all are in use).",
     "dead": "The model finds nothing better there. Start with easier problems or a longer warm "
     "start, give partial credit, or raise the group size or the temperature.",
     "mixed": "Some problems may be too easy and others too hard. Drop those, or use a curriculum; "
