@@ -84,7 +84,7 @@ def _session(
         def begin() -> None:
             stack.enter_context(locked(run))
             if run.config.mirror:
-                from kit.hub.mirror import mirror_of
+                from kit.hub.mirror.sync import mirror_of
 
                 mirror = mirror_of(run.path, run.config.mirror, run.config.mirror_private)
 

@@ -14,7 +14,7 @@ def tokenizer():
     from transformers import PreTrainedTokenizerFast
 
     from kit.rollout import messages_of, text_of
-    from kit.tasks.layout import LayoutTask
+    from kit.tasks.layout.task import LayoutTask
 
     task, rng = LayoutTask(), random.Random(0)
     envs = [task.start(task.problem("train", 0, index)) for index in range(12)]

@@ -22,7 +22,7 @@ def data(
     as_json: Annotated[bool, typer.Option("--json", help="Print every row as JSON.")] = False,
 ) -> None:
     """Show a dataset's rows as they are read."""
-    from kit.tasks.dataset import DatasetTask, DataWarning
+    from kit.tasks.data.dataset import DatasetTask, DataWarning
     from kit.tasks.load import load_task
 
     options = {"prompt": prompt, "answer": answer, "header": header, "sheet": sheet}

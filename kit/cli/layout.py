@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from kit.layout import reader
-from kit.layout.env import LayoutEnv
-from kit.layout.svg import draw
 from kit.model.load import load_model
 from kit.rollout import play
-from kit.tasks.layout import LayoutTask
+from kit.tasks.layout import reader
+from kit.tasks.layout.env import LayoutEnv
+from kit.tasks.layout.svg import draw
+from kit.tasks.layout.task import LayoutTask
 from kit.types import KitError, Policy, Sampling
 
 

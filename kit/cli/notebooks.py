@@ -19,7 +19,7 @@ def notebooks(
     ] = None,
 ) -> None:
     """Make the notebooks open in Colab, from where you host them or with no hosting."""
-    from kit.hub import publish_notebooks
+    from kit.publishing import notebooks as publish_notebooks
 
     if source is None and standalone is None:
         raise KitError("Pass --source URL, where you host the project, or --standalone FOLDER.")

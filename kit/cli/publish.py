@@ -30,7 +30,7 @@ def publish(
 ) -> None:
     """Build a run's Space or model, and upload it if --repo names a place."""
     from kit.hub import auth
-    from kit.hub import publish as publishing
+    from kit.publishing import publish as publishing
 
     if live + adapter + merged > 1:
         raise KitError("Choose one of --live, --adapter and --merged.")

@@ -23,7 +23,7 @@ def serve(
     """Serve a task as an OpenEnv environment, until Ctrl-C."""
     if export is not None:
         from kit.hub.bundle import wheel
-        from kit.tasks import openenv_package
+        from kit.tasks.openenv import package as openenv_package
 
         if task != "layout":
             raise KitError("Only the layout gym can be exported. Leave out --task.")
@@ -31,7 +31,7 @@ def serve(
         print(f"The OpenEnv package is in {export}.")
         return
 
-    from kit.tasks import openenv_server
+    from kit.tasks.openenv import server as openenv_server
 
     with openenv_server.serve(task, port, host, sessions) as server, suppress(KeyboardInterrupt):
         print(f"Serving {task} at {server.url}", flush=True)

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kit.layout.env import LayoutEnv
 from kit.notebook.views import STAGES
 from kit.rewards.scoring import score
 from kit.rollout import State, messages_of, next_query, samples_of, started, take_turn, text_of
 from kit.runs import stages
 from kit.runs.folder import Run, existing
+from kit.tasks.layout.env import LayoutEnv
 from kit.types import (
     Episode,
     KitError,

@@ -9,15 +9,15 @@ from typing import Any
 
 import ipywidgets
 
-from kit.layout.edits import VERBS, candidates
-from kit.layout.page import Page
-from kit.layout.reader import parse_pages, read_pages
 from kit.notebook import lanes
 from kit.notebook.html import render, widget_bundle
 from kit.notebook.lanes import Lane
 from kit.plots import in_notebook, publish
 from kit.runs.folder import existing
-from kit.tasks.layout import LayoutTask
+from kit.tasks.layout.edits import VERBS, candidates
+from kit.tasks.layout.page import Page
+from kit.tasks.layout.reader import parse_pages, read_pages
+from kit.tasks.layout.task import LayoutTask
 from kit.types import KitError, Policy, Problem, Sampling, Task
 
 _MOST_PROBLEMS = 100_000

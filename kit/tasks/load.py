@@ -10,17 +10,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kit.rewards.source import fingerprint, load_object
+from kit.tasks.data.presets import PRESETS
 from kit.tasks.mixture import Mixture
-from kit.tasks.presets import PRESETS
 from kit.types import KitError, Task
 
 BUILT_IN = {
-    "layout": "kit.tasks.layout:LayoutTask",
+    "layout": "kit.tasks.layout.task:LayoutTask",
     "guess": "kit.tasks.guess:GuessTask",
     "lookup": "kit.tasks.lookup:LookupTask",
 }
 PREFIXED = {
-    "openenv": "kit.tasks.openenv_client:OpenEnvTask",
+    "openenv": "kit.tasks.openenv.client:OpenEnvTask",
     "reasoning-gym": "kit.tasks.reasoning:ReasoningTask",
 }
 
@@ -74,7 +74,7 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
         return source
     if _is_task(source):
         return _make(source, source.__name__, (), options)
-    return _make(_find("kit.tasks.dataset:DatasetTask"), "A dataset", (source,), options)
+    return _make(_find("kit.tasks.data.dataset:DatasetTask"), "A dataset", (source,), options)
 
 
 def _is_task(value: object) -> bool:

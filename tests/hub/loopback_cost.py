@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from kit.hub.mirror import Mirror
+from kit.hub.mirror.sync import Mirror
 from kit.runs import checkpoints
 from kit.runs.files import write_json
 

@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 
 import kit
 from kit.hub import bundle
-from kit.hub.publish_notebooks import standalone
+from kit.publishing.notebooks import standalone
 from tests.hub.scripted_run import text_run
 from tests.scripts.rehearse_colab import prepared, run_all
 

@@ -6,8 +6,10 @@ import threading
 
 import pytest
 
-from kit.hub import mirror, mirror_copies, mirror_files
-from kit.hub.mirror import Mirror
+from kit.hub.mirror import copies as mirror_copies
+from kit.hub.mirror import files as mirror_files
+from kit.hub.mirror import sync as mirror
+from kit.hub.mirror.sync import Mirror
 from kit.runs import checkpoints
 from kit.runs.files import append_rows, read_rows, write_json
 from kit.types import KitError

@@ -33,7 +33,7 @@ SETTINGS = {
 TRAIN = """
 import sys, threading
 from kit.cli import main
-from kit.hub import mirror
+from kit.hub.mirror import sync as mirror
 from kit.rewards.source import load_reward
 from kit.runs.checkpoints import folder_of
 

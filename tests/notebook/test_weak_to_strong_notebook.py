@@ -1,6 +1,6 @@
 import kit
-from kit.hub.publish_facts import facts_of
 from kit.model import adapter
+from kit.publishing.facts import facts_of
 from tests import tiny
 from tests.conftest import QUICK
 

@@ -40,7 +40,7 @@ def cost(folder, seed="0"):
 
     import pytest
 
-    from kit.hub.mirror import Mirror
+    from kit.hub.mirror.sync import Mirror
     from kit.train import grpo, keeper, warm_start
     from tests.hub.loopback import Hub
 

@@ -99,7 +99,7 @@ def run_all(notebook, python, folder, env):
 
 
 def main():
-    from kit.hub.publish_notebooks import standalone
+    from kit.publishing.notebooks import standalone
     from tests.conftest import QUICK
     from tests.tiny import build
 

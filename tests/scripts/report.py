@@ -46,7 +46,7 @@ def picture(folder, target):
     import numpy as np
     from playwright.sync_api import sync_playwright
 
-    from kit.hub.publish_facts import data_address
+    from kit.publishing.facts import data_address
 
     run = kit.Run(folder)
     episodes = run.episodes("grpo")[:4]

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import kit
 from kit.rewards.scoring import score
 from kit.rollout import play, samples_of
-from kit.tasks import tables
-from kit.tasks.dataset import DataWarning
+from kit.tasks.data import tables
+from kit.tasks.data.dataset import DataWarning
 from kit.types import KitError, Sampling, Scripted
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "data"

@@ -4,7 +4,7 @@ import re
 import pytest
 
 import kit
-from kit.tasks.presets import PRESETS
+from kit.tasks.data.presets import PRESETS
 from kit.types import KitError
 
 OWN = """

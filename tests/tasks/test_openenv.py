@@ -25,7 +25,7 @@ from openenv.cli.commands.validate import validate
 from openenv.core import GenericEnvClient
 from openenv.core import env_server as openenv
 
-from kit.tasks.openenv_server import run_app
+from kit.tasks.openenv.server import run_app
 
 ROOT = Path(__file__).parents[2]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from huggingface_hub import JobInfo
 
 from kit.hub.auth import Account, explained, sign_in
-from kit.hub.mirror import patiently
-from kit.hub.mirror_copies import fetch, remote_copy
+from kit.hub.mirror.copies import fetch, remote_copy
+from kit.hub.mirror.sync import patiently
 from kit.runs.folder import Run, locked
 from kit.types import KitError
 

@@ -16,8 +16,8 @@ from kit.hub.auth import Account, explained, has_token, sign_in
 from kit.hub.jobs import parcel
 from kit.hub.jobs.handle import ACTIVE, Job, label_of, newest_job
 from kit.hub.jobs.plan import IMAGE, Plan, plan
-from kit.hub.mirror import patiently, prepare
-from kit.hub.mirror_copies import remote_copy
+from kit.hub.mirror.copies import remote_copy
+from kit.hub.mirror.sync import patiently, prepare
 from kit.types import KitError
 
 

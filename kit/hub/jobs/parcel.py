@@ -28,7 +28,7 @@ from kit.types import KitError, Reward, Task
 
 NAME = "job/parcel.zip"
 REHEARSAL_SECONDS = 300
-_EXTRAS = {"kit.tasks.openenv_client": "openenv", "kit.tasks.reasoning": "reasoning_gym"}
+_EXTRAS = {"kit.tasks.openenv.client": "openenv", "kit.tasks.reasoning": "reasoning_gym"}
 _ADJUSTABLE = (
     "name",
     "levels",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.hub.jobs.parcel import unpack
-from kit.hub.mirror import mirror_of
+from kit.hub.mirror.sync import mirror_of
 from kit.model.backend import choose
 from kit.rewards.scoring import as_rewards, score
 from kit.rollout import State, messages_of, samples_of, started, text_of, try_reply

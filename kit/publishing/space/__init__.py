@@ -1,0 +1,1 @@
+"""A run as a Hugging Face Space."""

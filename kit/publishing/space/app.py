@@ -1,0 +1,166 @@
+"""The Gradio app of a live Space. It runs there, on plain transformers and PEFT."""
+
+from __future__ import annotations
+
+import html
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import gradio as gr
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kit import rollout
+from kit.model.chat import Chat
+from kit.publishing.facts import TEMPLATES
+from kit.tasks.layout.reader import parse_pages
+from kit.tasks.layout.task import LayoutTask
+from kit.tasks.load import load_task
+from kit.tasks.questions import QuestionTask
+from kit.types import Episode, KitError, Problem, Query, Reply, Sampling, Task
+
+Play = Callable[[Task, Problem], Episode]
+
+_MOST_CHARACTERS = 20_000
+_PAGE = """{"canvas": {"w": 600, "h": 800}, "elements": [
+  {"type": "title", "text": "Night Market", "x": 40, "y": 190, "w": 420, "h": 80},
+  {"type": "image", "x": 60, "y": 240, "w": 480, "h": 360},
+  {"type": "button", "text": "Join us", "x": 380, "y": 700, "w": 160, "h": 50}]}"""
+STYLE = """
+.film { display: grid; gap: 14px;
+  grid-template-columns: repeat(auto-fill, minmax(min(170px, 45%), 1fr)); }
+.film figure { margin: 0 !important; overflow-wrap: anywhere; }
+.film img { width: 100%; margin: 0; border: 1px solid #8884; border-radius: 6px; }
+.film figcaption { margin-top: 4px; font-size: 13px; }
+.outcome { font-size: 20px; }
+.report { width: 100%; height: 85vh; border: 0; border-radius: 12px; }
+"""
+
+
+class Generator:
+    """The trained model as a policy. It takes the likeliest token, as evaluation does."""
+
+    def __init__(self, folder: Path) -> None:
+        self.settings = json.loads((folder / "app.json").read_bytes())
+        base = self.settings["base"] or folder / "base"
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        # ZeroGPU has no card at start-up, so the weights are read on the CPU and moved after.
+        model = PeftModel.from_pretrained(model, str(folder / "adapter"), torch_device="cpu")
+        self.model = model.merge_and_unload().to("cuda" if torch.cuda.is_available() else "cpu")
+        tokenizer = AutoTokenizer.from_pretrained(folder / "adapter")
+        ends = self.model.generation_config.eos_token_id or []
+        self.chat = Chat(
+            tokenizer, [tokenizer.eos_token_id, *([ends] if isinstance(ends, int) else ends)]
+        )
+
+    def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
+        return [[self._reply(query, sampling.max_new_tokens)] * n for query in queries]
+
+    def _reply(self, query: Query, limit: int) -> Reply:
+        prompt = self.chat.prompt(query)
+        room = getattr(self.model.config, "max_position_embeddings", 4096) - limit
+        if len(prompt) > room:
+            raise KitError(f"The prompt has {len(prompt)} tokens. Shorten it to {room}.")
+        inputs = torch.tensor([prompt], device=self.model.device)
+        output = self.model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=limit,
+            do_sample=False,
+            repetition_penalty=1.0,
+            eos_token_id=sorted(self.chat.stop),
+            pad_token_id=self.chat.end,
+        )
+        ids = tuple(output[0, len(prompt) :].tolist())
+        return Reply(self.chat.decode(ids), ids, prompt, ids[-1] not in self.chat.stop)
+
+    def play(self, task: Task, problem: Problem) -> Episode:
+        return rollout.play(self, task, [problem], Sampling(self.settings["max_new_tokens"], 0))[0]
+
+
+def theme() -> Any:
+    """Use the visitor's own fonts, where the default theme would fetch some."""
+    font, mono = gr.themes.Font("system-ui"), gr.themes.Font("ui-monospace")
+    return gr.themes.Soft(font=[font, "sans-serif"], font_mono=[mono, "monospace"])
+
+
+def interface(folder: Path, generator: Generator, play: Play) -> Any:
+    settings = generator.settings
+    source = settings["task"]
+    task = load_task(source["source"], **source["options"]) if source else QuestionTask()
+    gr.set_static_paths([folder / "index.html", folder / "notebooks", *folder.glob("*.whl")])
+    with gr.Blocks(title=settings["title"], analytics_enabled=False) as demo:
+        _text(
+            f"<h1>{html.escape(settings['title'])}</h1><p>{html.escape(settings['headline'])}</p>"
+        )
+        with gr.Tab("Try it"):
+            if isinstance(task, QuestionTask):
+                _ask(settings, play)
+            else:
+                _watch(task, min(settings["levels"] or task.levels, task.levels), play)
+        with gr.Tab("Results"):
+            page = f"gradio_api/file={quote((folder / 'index.html').as_posix())}"
+            _text(f'<iframe class="report" title="Results" src="{page}"></iframe>')
+    return demo
+
+
+def _text(markup: str = "") -> Any:
+    return gr.HTML(markup, padding=False)
+
+
+def _ask(settings: dict[str, Any], play: Play) -> None:
+    def answer(system: str, prompt: str) -> str:
+        if not 0 < len(prompt.strip()) <= _MOST_CHARACTERS - len(system):
+            raise KitError(f"Write a prompt, of at most {_MOST_CHARACTERS:,} characters.")
+        task = QuestionTask()
+        task.system = system
+        return play(task, Problem("own", 0, 0, {"prompt": prompt})).turns[0].reply.text
+
+    system = gr.Textbox(settings["system"], label="System prompt")
+    prompt = gr.Textbox(settings["example"], label="Prompt", lines=4)
+    button = gr.Button("Run the model", variant="primary")
+    reply = gr.Textbox(label="Reply", lines=4, interactive=False)
+    button.click(_told(answer), [system, prompt], reply, api_name="answer")
+
+
+def _watch(task: Task, levels: int, play: Play) -> None:
+    def watch(index: float | str, level: int, page: str) -> str:
+        if len(page) > _MOST_CHARACTERS:
+            raise KitError(f"The page is over {_MOST_CHARACTERS:,} characters. Shorten it.")
+        if page.strip() and isinstance(task, LayoutTask):
+            problem = task.problem_of(parse_pages(page, "Your page")[0], level)
+        else:
+            problem = task.problem("test", level, max(0, int(index or 1) - 1))
+        episode = play(task, problem)
+        score = task.score(episode)
+        return TEMPLATES.get_template("episode.html.jinja").render(
+            task=task,
+            episode=episode,
+            score=sum(turn.step.reward for turn in episode.turns) if score is None else score,
+            pictures=rollout.pictures_of(task, rollout.State(problem), episode.turns),
+        )
+
+    with gr.Row():
+        index = gr.Number(1, label="Held-out problem", precision=0, minimum=1)
+        level = gr.Radio(list(range(levels)), value=0, label="Level", visible=levels > 1)
+    with gr.Accordion("Or bring your own page", open=False, visible=isinstance(task, LayoutTask)):
+        page = gr.Textbox(label="Page as JSON", lines=5)
+        gr.Button("Fill in an example", size="sm").click(lambda: _PAGE, None, page, api_name=False)
+    button = gr.Button("Run the model", variant="primary")
+    button.click(_told(watch), [index, level, page], _text(), api_name="watch")
+
+
+def _told(handler: Callable[..., str]) -> Callable[..., str]:
+    """Show a visitor's mistake. Gradio reads an error's message as HTML."""
+
+    def told(*values: Any) -> str:
+        try:
+            return handler(*("" if value is None else value for value in values))
+        except KitError as error:
+            raise gr.Error(html.escape(str(error)), print_exception=False) from None
+
+    return told

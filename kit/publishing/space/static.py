@@ -1,0 +1,172 @@
+"""The static Space: one page that holds everything it shows, beside the kit and its notebooks."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import math
+import re
+import statistics
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from importlib.resources import files as resources
+from typing import Any
+
+import numpy as np
+from huggingface_hub import SpaceCardData
+from markdown_it import MarkdownIt
+
+from kit import plots
+from kit.diagnosis.history import History, history
+from kit.hub import bundle
+from kit.publishing import notebooks as publish_notebooks
+from kit.publishing.facts import STAGES, TEMPLATES, Facts, Result, data_address, number
+from kit.runs.folder import Run
+
+_LONGEST_TEXT = 6000
+_PANELS = {
+    "Reward": ("reward", "reward_std"),
+    "Share of groups": ("used", "solved", "dead"),
+    "Reply length": ("length",),
+    "Entropy": ("entropy",),
+    "KL": ("kl",),
+    "Curriculum level": ("level",),
+}
+
+
+def space_files(run: Run, facts: Facts, blog: str, public_repo: str | None) -> dict[str, bytes]:
+    """Return the Space's files. Colab can open only the notebooks of a public repo."""
+    with tempfile.TemporaryDirectory() as scratch:
+        wheel = bundle.wheel(scratch)
+        notebooks = publish_notebooks.standalone(scratch, wheel)
+        files = {f"notebooks/{path.name}": path.read_bytes() for path in notebooks}
+        files[wheel.name] = wheel.read_bytes()
+    home = f"https://huggingface.co/spaces/{public_repo}" if public_repo else ""
+    log = history(run.metrics()) if facts.steps else None
+    curves = _curves(log) if log else {}
+    if log and curves:
+        files["curves.png"] = plots.png(plots.figure({"run": log}))
+    script, style = (
+        (resources("kit.publishing") / "templates" / name).read_text("utf-8")
+        for name in ("space.js", "space.css")
+    )
+    page = TEMPLATES.get_template("space.html.jinja").render(
+        facts=facts,
+        stages=STAGES,
+        scale=_scale,
+        replay=replay_of(facts),
+        curves=curves,
+        notebooks={path.name: publish_notebooks.colab_link(home, path.name) for path in notebooks},
+        wheel=wheel.name,
+        blog=_html(blog),
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    texts = {"index.html": page, "Blog.md": blog, "README.md": readme(facts, sdk="static")}
+    return files | {name: text.encode(errors="replace") for name, text in texts.items()}
+
+
+def readme(facts: Facts, **settings: Any) -> str:
+    card = SpaceCardData(
+        title=facts.title[:100],
+        emoji="📈",
+        colorFrom="indigo",
+        colorTo="purple",
+        short_description="A small model trained with GRPO, and the evidence",
+        tags=["grpo", "lora", "grpo-kit"],
+        **settings,
+    )
+    return (
+        f"---\n{card.to_yaml()}\n---\n\nA run of grpo-kit. [Blog.md](Blog.md) is the write-up. "
+        "Each file in notebooks/ runs in Colab as it is, and this Space's name works as a "
+        "notebook's `KIT_SOURCE`.\n"
+    )
+
+
+def replay_of(facts: Facts) -> dict[str, Any] | None:
+    """Line the stages' episodes up by problem, holding each picture once."""
+    if not facts.episodes:
+        return None
+    pictures: dict[str, int] = {}
+
+    def picture(svg: str | None) -> int | None:
+        return pictures.setdefault(svg, len(pictures)) if svg else None
+
+    def turn(saved: Mapping[str, Any]) -> dict[str, Any]:
+        reward = float(saved["reward"] or 0)
+        return {
+            "prompt": _shortened(saved["prompt"]),
+            "reply": _shortened(saved["reply"]),
+            "reward": number(reward, "+") if reward else None,
+            "sign": "up" if reward > 0 else "down",
+            "valid": bool(saved.get("info", {}).get("valid", True)),
+            "picture": picture(saved.get("picture")),
+        }
+
+    rows = list(zip(*facts.episodes.values(), strict=False))
+    scores = [float(row[-1]["score"] or 0) for row in rows]
+    median = statistics.median(facts.scores or scores)
+    first = min(range(len(rows)), key=lambda index: abs(scores[index] - median))
+    tags = {scores.index(min(scores)): "worst", scores.index(max(scores)): "best"}
+    tags = {**(tags if len(tags) == 2 else {}), first: "typical"}
+    problems = [
+        {
+            "tag": tags.get(index),
+            "episodes": {
+                stage: {
+                    "score": number(episode["score"]),
+                    "picture": picture(episode.get("picture")),
+                    "turns": [turn(saved) for saved in episode["turns"]],
+                }
+                for stage, episode in zip(facts.episodes, row, strict=True)
+            },
+        }
+        for index, row in enumerate(rows)
+    ]
+    return {
+        "stages": list(facts.episodes),
+        "first": first,
+        "problems": problems,
+        "pictures": [data_address(svg) for svg in pictures],
+    }
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[…]\n{text[-half:]}"
+
+
+def _curves(log: History) -> dict[str, bytes]:
+    """Draw each panel as a picture of its own, so that a phone can stack them."""
+    empty = replace(log, series={}, components={}, verbs={}, validation=(np.empty(0), np.empty(0)))
+    panels = {
+        title: replace(
+            empty, series={name: log.series[name] for name in names if name in log.series}
+        )
+        for title, names in _PANELS.items()
+        if names[0] in log.series and (title != "Curriculum level" or np.ptp(log.series["level"]))
+    }
+    others = {
+        "Validation score": len(log.validation[1]) and replace(empty, validation=log.validation),
+        "Reward components": len(log.components) and replace(empty, components=log.components),
+        "Share of each verb": len(log.verbs) and replace(empty, verbs=log.verbs),
+    }
+    found = {title: part for title, part in others.items() if isinstance(part, History)}
+    ordered = [*list(panels.items())[:1], *found.items(), *list(panels.items())[1:]]
+    return {title: plots.png(plots.figure({"run": part}), dpi=150) for title, part in ordered}
+
+
+def _scale(results: Sequence[Result]) -> Callable[[float], float]:
+    """Return where a value lies, in percent, on an axis that holds zero and every interval."""
+    values = [0.0, *(v for r in results for v in (r.mean, r.low, r.high) if math.isfinite(v))]
+    low, span = min(values), max(values) - min(values) or 1.0
+    return lambda value: round(min(100, max(0, 3 + 94 * (value - low) / span)), 2)
+
+
+def _html(markdown: str) -> str:
+    """Render the write-up with its HTML as text, and no pictures, which could be remote."""
+    parser = MarkdownIt("js-default")
+    parser.add_render_rule("image", lambda *_: "")
+    return str(parser.render(re.sub(r"(?s)<!--.*?-->", "", markdown)))

@@ -1,0 +1,208 @@
+"""A task made from the user's own rows."""
+
+from __future__ import annotations
+
+import hashlib
+import html
+import json
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from kit import rewards
+from kit.rewards.answers import gold
+from kit.tasks.data.columns import Template, fields_of
+from kit.tasks.data.rows import Recipe, build_row, cell_text, choose_recipe, prompt_text, split_rows
+from kit.tasks.data.tables import Row, read_table
+from kit.tasks.questions import QuestionTask, check_reply
+from kit.types import KitError, Policy, Problem, Reward, Scripted
+
+LONG_PROMPT_CHARS = 4000
+_CHECKS = {
+    "auto": rewards.accuracy,
+    "exact": rewards.exact,
+    "numeric": rewards.numeric,
+    "mathematical": rewards.mathematical,
+    "similarity": rewards.similarity,
+}
+
+
+class DataWarning(UserWarning):
+    """Something about the data that may not be what the user meant."""
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
+    return f"data row{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}"
+
+
+def _build(
+    rows: Sequence[Row], recipe: Recipe, name: str, limit: int | None
+) -> tuple[list[Row], list[str]]:
+    """Return the usable rows, and a warning for each kind of doubtful one."""
+    kept, empty, long, unanswered = [], [], [], []
+    for number, raw in enumerate(rows, 1):
+        row = build_row(raw, recipe, f"{name}, row {number},")
+        if row is None:
+            if any(cell_text(value).strip() for value in raw.values()):
+                empty.append(number)
+            continue
+        if len(prompt_text(row)) > (limit or LONG_PROMPT_CHARS):
+            long.append(number)
+            if limit:
+                continue
+        if row["answer"] is None:
+            unanswered.append(number)
+        kept.append(row)
+    doubts = []
+    if empty:
+        doubts.append(f"Left out for want of a prompt: {_listed(empty)}.")
+    if long and limit:
+        doubts.append(f"Left out for a prompt of over {limit:,} characters: {_listed(long)}.")
+    elif long:
+        doubts.append(
+            f"Prompts of over {LONG_PROMPT_CHARS:,} characters, kept whole: {_listed(long)}. "
+            "They are slow and may not fit the model; max_prompt_chars=N leaves them out."
+        )
+    if unanswered and len(unanswered) == len(kept):
+        doubts.append(
+            f"No answers were found (the columns are {', '.join(rows[0])}), so there is no "
+            'accuracy. Pass answer="COLUMN", or answer="" and rewards of your own.'
+        )
+    elif unanswered:
+        doubts.append(f"No answer, so accuracy doesn't apply: {_listed(unanswered)}.")
+    return kept, doubts
+
+
+def _check_options(accuracy: str, held_out: object, **counts: object) -> None:
+    if accuracy not in _CHECKS:
+        raise KitError(f"accuracy={accuracy!r} is not one of: {', '.join(_CHECKS)}.")
+    if held_out is not None and not (isinstance(held_out, int | float) and 0 < held_out < 1e9):
+        raise KitError(f"held_out={held_out!r} must be a share such as 0.2, or a count.")
+    for name, value in counts.items():
+        if value is not None and not (isinstance(value, int) and value > 0):
+            raise KitError(f"{name}={value!r} must be a whole number above 0.")
+
+
+class DatasetTask(QuestionTask):
+    """Rows with a `prompt`, an `answer` and any other columns. docs/data.md has the options."""
+
+    def __init__(
+        self,
+        source: Any,
+        /,
+        *,
+        prompt: Template | None = None,
+        answer: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        system: str = "",
+        reply: str = "",
+        accuracy: str = "auto",
+        held_out: float | None = None,
+        max_new_tokens: int | None = None,
+        max_prompt_chars: int | None = None,
+        header: bool | None = None,
+        sheet: str | None = None,
+        subset: str | None = None,
+        split: str | None = None,
+    ) -> None:
+        _check_options(
+            accuracy, held_out, max_new_tokens=max_new_tokens, max_prompt_chars=max_prompt_chars
+        )
+        said = [prompt, *fields_of(prompt)] if isinstance(prompt, str) else []
+        wanted = [name for name in (*said, answer, *(columns or {}).values()) if name]
+        table = read_table(source, wanted, header, sheet, subset, split)
+        if not table.rows:
+            raise KitError(f"{table.name} has no rows. Give each problem a row, below the header.")
+        self.name = table.name if isinstance(source, str) else "dataset"
+        self.system, self.reply = system, check_reply(reply)
+        self.recipe = choose_recipe(table, prompt, answer, columns or {})
+        rows, doubts = _build(table.rows, self.recipe, table.name, max_prompt_chars)
+        given, more = _build(table.held_out, self.recipe, table.name, max_prompt_chars)
+        doubts += [f"In the test split: {doubt}" for doubt in more]
+        if not rows:
+            raise KitError(f"{table.name} has no row with a usable prompt. {' '.join(doubts)}")
+        answers = [cell_text(row["answer"]) for row in rows if row["answer"] is not None]
+        if answers and not any(row["answer"] is not None for row in given):
+            given = []  # A public test split often hides its answers.
+        if answer == "":
+            doubts = [doubt for doubt in doubts if "No answers" not in doubt]
+        self.rows = rows + given
+        self.splits, notes = split_rows(rows, given, held_out)
+        self.notes = [*table.notes, *notes, *doubts]
+        self.rewards = (Reward(_CHECKS[accuracy]),) if answers else ()
+        if not answers or accuracy == "similarity":
+            self.score_name = "similarity" if answers else "reward"
+        lengths = sorted(map(len, answers)) or [0]
+        self.max_new_tokens = max_new_tokens or min(
+            1024, max(128, lengths[len(lengths) * 19 // 20] // 2)
+        )
+        content = json.dumps([system, accuracy, self.splits], sort_keys=True)
+        self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:16]
+        for doubt in doubts:
+            warnings.warn(f"{table.name}: {doubt}", DataWarning, stacklevel=5)
+
+    def size(self, split: str) -> int:
+        return len(self.splits.get(split, ()))
+
+    def problem(self, split: str, level: int, index: int) -> Problem:
+        if not (rows := self.splits.get(split)):
+            sizes = ", ".join(f"{len(rows)} {name}" for name, rows in self.splits.items())
+            raise KitError(
+                f"{self.name} has no `{split}` rows (it has {sizes}). "
+                "Training needs at least three different prompts."
+            )
+        return Problem(split, level, index, rows[index % len(rows)])
+
+    @cached_property
+    def _commonest(self) -> str:
+        answers = Counter(gold(row["answer"]) for row in self.splits["train"][:10_000])
+        return next((answer for answer, _ in answers.most_common(2) if answer), "")
+
+    def baselines(self) -> Mapping[str, Policy]:
+        reply = self.phrase(self._commonest or None, worked=False)
+        return {"commonest": Scripted(lambda env, rng: reply)} if reply else {}
+
+    def as_read(self) -> list[Row]:
+        """Return the rows in their source's order, less the columns copied to prompt and answer."""
+        copied = {self.recipe.answer, *(self.recipe.prompt if len(self.recipe.prompt) == 1 else ())}
+        copied -= {"prompt", "answer"}
+        return [{k: v for k, v in row.items() if k not in copied} for row in self.rows]
+
+    def _summary(self) -> list[str]:
+        train, validation, test = map(self.size, ("train", "validation", "test"))
+        return [
+            f"{self.name}: {len(self.rows):,} rows; {train:,} to train on, {validation:,} to "
+            f"validate and {test:,} held out.",
+            f"{self.recipe} Rewards can name: {', '.join(self.rows[0])}.",
+            *self.notes,
+        ]
+
+    def _shown(self, count: int) -> list[tuple[str, str]]:
+        def short(text: str) -> str:
+            return text if len(text) <= 400 else f"{text[:260]} [...] {text[-120:]}"
+
+        return [(short(prompt_text(r)), short(cell_text(r["answer"]))) for r in self.rows[:count]]
+
+    def describe(self, count: int = 5) -> str:
+        """Say what was read, and show the first rows."""
+        shown = enumerate(self._shown(count), 1)
+        rows = [
+            f"\n{n}. prompt: {prompt!r}\n   answer: {answer!r}" for n, (prompt, answer) in shown
+        ]
+        return "\n".join([*self._summary(), *rows])
+
+    def __repr__(self) -> str:
+        return self.describe()
+
+    def _repr_html_(self) -> str:
+        style = 'style="text-align:left;white-space:pre-wrap;vertical-align:top;padding:3px 10px"'
+        rows = "".join(
+            "<tr>" + "".join(f"<{tag} {style}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+            for tag, cells in [("th", ("prompt", "answer")), *(("td", r) for r in self._shown(5))]
+        )
+        summary = "<br>".join(map(html.escape, self._summary()))
+        body = f"<p>{summary}</p><table>{rows}</table>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

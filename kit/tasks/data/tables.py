@@ -1,0 +1,228 @@
+"""Read a file, a frame, a list or a Hub dataset as rows of JSON values."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kit.tasks.data import sheets
+from kit.types import KitError
+
+MAX_BYTES = 512 * 2**20
+MAX_ROWS = 2_000_000
+FORMATS = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows as read. `held_out` is the source's own test split, where it has one."""
+
+    name: str
+    rows: list[Row]
+    held_out: list[Row] = field(default_factory=list)
+    notes: Sequence[str] = ()
+
+
+class Typed(float):
+    """A JSON number that remembers its spelling, so that the answer 1.10 stays 1.10."""
+
+    text: str
+
+    @classmethod
+    def of(cls, text: str) -> Typed:
+        number = cls(text)
+        number.text = text
+        return number
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if type(value) in (float, Typed):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def _check_count(count: int, name: str) -> None:
+    if count > MAX_ROWS:
+        raise KitError(f"{name} has {count:,} rows; the limit is {MAX_ROWS:,}. Load a part of it.")
+
+
+def _rows(items: Any, name: str) -> list[Row]:
+    _check_count(len(items), name)
+    if hasattr(items, "to_list"):
+        items = items.with_format(None).to_list()
+    rows = []
+    for number, item in enumerate(items, 1):
+        if isinstance(item, str):
+            item = {"prompt": item}
+        if item is not None and not isinstance(item, Mapping):
+            raise KitError(
+                f"{name}, row {number}, is a {type(item).__name__}. "
+                'Each row must look like {"prompt": ..., "answer": ...}.'
+            )
+        if item:
+            rows.append(_plain(item))
+    return rows
+
+
+def _is_rows(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], Mapping) and "role" not in value[0]
+    return hasattr(value, "column_names")
+
+
+def _from_mapping(data: Mapping[str, Any], name: str) -> Table:
+    """Read splits, one wrapped list, a dict of columns, rows by id, or a single row."""
+    lists = [key for key, value in data.items() if _is_rows(value)]
+    if "train" in lists:
+        test: Any = next((data[key] for key in ("test", "validation") if key in lists), [])
+        return Table(name, _rows(data["train"], name), _rows(test, name))
+    if len(lists) > 1:
+        raise KitError(
+            f"{name} has the parts {', '.join(lists)}, and none is `train`. Load one of them "
+            f'(for a Hub dataset, split="{lists[0]}").'
+        )
+    values = list(data.values())
+    if lists:
+        items = data[lists[0]]
+    elif values and all(isinstance(value, list) for value in values):
+        if len({len(value) for value in values}) > 1:
+            raise KitError(f"The columns of {name} differ in length. Give each a value per row.")
+        items = [dict(zip(data, row, strict=True)) for row in zip(*values, strict=True)]
+    elif values and all(isinstance(value, Mapping) for value in values):
+        items = values
+        if all(str(key).isdecimal() for key in values[0]):  # What DataFrame.to_json() writes.
+            items = [{column: data[column].get(key) for column in data} for key in values[0]]
+    else:
+        items = [data]
+    return Table(name, _rows(items, name))
+
+
+def _from_memory(data: Any, name: str) -> Table:
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        _check_count(len(data), name)
+        if not data.columns.is_unique:
+            raise KitError(f"{name} has two columns of the same name. Rename one.")
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
+    if isinstance(data, Mapping):
+        return _from_mapping(data, name)
+    if isinstance(data, list | tuple) or (_is_rows(data) and hasattr(data, "__len__")):
+        return Table(name, _rows(data, name))
+    raise KitError(
+        f"Can't read rows from {name}, a {type(data).__name__}. "
+        "Give a file, a DataFrame, a list of dicts or a datasets.Dataset."
+    )
+
+
+def _json_values(text: str, name: str) -> Any:
+    """Read one JSON value, or several in a row as JSON Lines holds them."""
+    decode, gap = json.JSONDecoder(parse_float=Typed.of).raw_decode, re.compile(r"\s*")
+    values, at = [], 0
+    try:
+        while (space := gap.match(text, at)) and space.end() < len(text):
+            value, at = decode(text, space.end())
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise KitError(
+            f"{name}, line {error.lineno}, column {error.colno}, is not JSON: {error.msg}."
+        ) from None
+    except (ValueError, RecursionError):
+        raise KitError(f"{name} nests too deeply, or holds a number too long to read.") from None
+    return values[0] if len(values) == 1 else values
+
+
+def _from_parquet(path: Path) -> Table:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            _check_count(file.metadata.num_rows, path.name)
+            return _from_memory(file.read().to_pylist(), path.name)
+    except pyarrow.ArrowException as error:
+        raise KitError(f"{path.name} is not a Parquet file: {error}") from None
+
+
+def _from_file(
+    path: Path, wanted: Collection[str], header: bool | None, sheet: str | None
+) -> Table:
+    suffix = path.suffix.lower()
+    if suffix not in FORMATS:
+        raise KitError(f"Can't read {path.name}. Save it as one of: {', '.join(FORMATS)}.")
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise KitError(
+            f"{path.name} is {size >> 20:,} MiB; the limit is {MAX_BYTES >> 20} MiB. "
+            "Load a part of it."
+        )
+    if suffix == ".parquet":
+        return _from_parquet(path)
+    if suffix == ".xlsx":
+        lines = sheets.read_workbook(path, sheet, wanted)
+    else:
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise KitError(
+                f'{path.name} is not UTF-8 text. Save it as UTF-8 (in Excel, "CSV UTF-8").'
+            ) from None
+        if "json" in suffix:
+            return _from_memory(_json_values(text, path.name), path.name)
+        lines = sheets.read_delimited(text, path, wanted)
+    _check_count(len(lines) - 1, path.name)
+    rows, notes = sheets.to_rows(lines, path.name, wanted, header)
+    return Table(path.name, rows, notes=notes)
+
+
+def _from_hub(name: str, subset: str | None, split: str | None) -> Table:
+    import datasets
+
+    try:
+        data = datasets.load_dataset(name, subset, split=split)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise KitError(
+            f"Can't load the dataset {name}: {cause}\nCheck the name and the connection. Pass "
+            'subset="..." if it has several, and set HF_TOKEN if it is private.'
+        ) from error
+    return _from_memory(data, name)
+
+
+def read_table(
+    source: Any,
+    wanted: Collection[str],
+    header: bool | None,
+    sheet: str | None,
+    subset: str | None,
+    split: str | None,
+) -> Table:
+    """Read any source of rows. `wanted` are column names that help to find a file's header."""
+    if not isinstance(source, str):
+        return _from_memory(source, "The data")
+    path = Path(source).expanduser()
+    try:
+        if path.is_file():
+            return _from_file(path, wanted, header, sheet)
+        is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
+        if (source and path.is_dir()) or (is_hub_name and path.suffix.lower() not in FORMATS):
+            return _from_hub(source, subset, split)
+    except OSError as error:
+        raise KitError(f"Can't read {source[:200]}: {error.strerror}.") from None
+    raise KitError(
+        f"There is no file {source} in {Path.cwd()}. Give a data file, a Hub dataset as "
+        "OWNER/NAME, FILE.py:NAME, or one of layout, guess, lookup, gsm8k, dapo-math-17k "
+        "and reasoning-gym:NAME."
+    )

@@ -1,0 +1,148 @@
+"""The built-in task: improve a flawed page, one edit at a time."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping
+
+from kit.tasks.layout.edits import FINALIZE, VERBS, Edit
+from kit.tasks.layout.env import MOST_EDITS, REWARDS, LayoutEnv
+from kit.tasks.layout.expert import expert_edit, guess
+from kit.tasks.layout.flaws import FLAWS_AT_LEVEL, flawed_page
+from kit.tasks.layout.page import Page, dumps, loads
+from kit.tasks.layout.search import greedy_edit, random_edit
+from kit.tasks.layout.svg import draw
+from kit.tasks.layout.templates import FAMILIES
+from kit.types import Episode, KitError, Policy, Problem, Reward, Scripted, Task
+
+_SPLITS = ("train", "validation", "test", "unseen")
+_FAMILIES_AT_LEVEL = (("poster",), ("poster", "cover"), tuple(FAMILIES), tuple(FAMILIES))
+_CHANGING_VERBS = [verb for verb in VERBS if verb != "finalize"]
+_GUESSES = 0.7  # of a lead-in's placings, so that training sees pages after edits that did nothing
+
+
+def gain(gain: float) -> float:
+    """Pay the signed change in quality."""
+    return gain
+
+
+def phase_bonus(phase_bonus: float) -> float:
+    """Pay a tenth more for a new best that is reached by an edit that suits the phase."""
+    return phase_bonus
+
+
+def brief_gain(brief_gain: float) -> float:
+    """Pay signed progress on the brief."""
+    return brief_gain
+
+
+def repeat_cost(repeat_cost: float) -> float:
+    """Charge for repeating or undoing an edit."""
+    return repeat_cost
+
+
+def invalid_cost(invalid_cost: float) -> float:
+    """Charge for an unreadable or refused edit."""
+    return invalid_cost
+
+
+def finish(finish: float) -> float:
+    """Pay for a timely `finalize`, and charge for an early one."""
+    return finish
+
+
+_COMPONENTS = (gain, phase_bonus, brief_gain, repeat_cost, invalid_cost, finish)
+
+
+class LayoutTask(Task):
+    """The layout gym. `family` keeps every level to posters, covers or flyers."""
+
+    name = "layout"
+    levels = len(FLAWS_AT_LEVEL)
+    credit = "state"
+    max_turns = MOST_EDITS
+    max_new_tokens = 12
+    score_name = "quality gain"
+    exploration = 0.05
+
+    def __init__(self, reward: str = "anchored", family: str | None = None) -> None:
+        if reward not in REWARDS:
+            raise KitError(f"The layout task has no reward `{reward}`. Use {_or(*REWARDS)}.")
+        if family is not None and family not in FAMILIES:
+            raise KitError(f"The layout task has no family `{family}`. Use {_or(*FAMILIES)}.")
+        self.reward, self.family = reward, family
+        self.fingerprint = family or ""
+        self.rewards = tuple(Reward(f) for f in _COMPONENTS if f.__name__ in REWARDS[reward])
+
+    def problem(self, split: str, level: int, index: int) -> Problem:
+        if split not in _SPLITS:
+            raise KitError(f"The layout task has no split `{split}`. Use {_or(*_SPLITS)}.")
+        if not 0 <= level < self.levels:
+            raise KitError(f"The layout task has no level {level}. Use 0 to {self.levels - 1}.")
+        families = _FAMILIES_AT_LEVEL[level]
+        family = self.family or families[index % len(families)]
+        return Problem(split, level, index, {"family": family})
+
+    @staticmethod
+    def problem_of(page: Page, level: int = 0) -> Problem:
+        """Return a problem that starts on a given page. `level` picks the style of prompt."""
+        return Problem("own", level, 0, {"page": dumps(page)})
+
+    def start(self, problem: Problem) -> LayoutEnv:
+        if "page" in problem.data:
+            return LayoutEnv(loads(problem.data["page"]), problem.level, self.reward)
+        unseen = problem.split == "unseen"
+        page = flawed_page(problem.data["family"], problem.level, problem.seed, unseen)
+        return LayoutEnv(page, problem.level, self.reward)
+
+    def lead_in(self, problem: Problem, rng: random.Random) -> list[str]:
+        """Lead to a fresh start, a finished page, a step on the way, or a random edit's result."""
+        env, draw = self.start(problem), rng.random()
+        flaws = FLAWS_AT_LEVEL[problem.level]
+        finished = 0.2 / flaws  # the longer the episode, the less of it is its end
+        if draw < finished:
+            searched, wandered = MOST_EDITS, 0
+        elif draw < finished + 0.1:
+            searched, wandered = rng.randrange(flaws), rng.randint(1, 1 + problem.level)
+        else:
+            searched, wandered = rng.randrange(flaws + problem.level // 2), 0
+        replies = []
+        for turn in range(searched + wandered):
+            if turn >= searched:
+                edit = random_edit(env.page, rng, _CHANGING_VERBS)
+            elif (edit := _expert(env, rng)).verb in ("anchor", "reflow") and problem.level:
+                edit = guess(env.page, env.touched, rng) if rng.random() < _GUESSES else edit
+            if edit == FINALIZE or env.edits_left == 1:
+                break
+            replies.append(str(edit))
+            env.step(replies[-1])
+        return replies
+
+    def demonstrate(self, env: LayoutEnv, rng: random.Random, expert: bool) -> str:
+        return str(_expert(env, rng) if expert else random_edit(env.page, rng))
+
+    def baselines(self) -> Mapping[str, Policy]:
+        return {
+            "nothing": Scripted(lambda env, rng: str(FINALIZE)),
+            "random": Scripted(lambda env, rng: str(random_edit(env.page, rng))),
+            "always_promote": Scripted(
+                lambda env, rng: str(random_edit(env.page, rng, ["promote"]))
+            ),
+            "greedy": Scripted(lambda env, rng: str(greedy_edit(env.page))),
+        }
+
+    def picture(self, env: LayoutEnv) -> str:
+        return draw(env.page)
+
+    def score(self, episode: Episode) -> float:
+        """Return the final quality less the starting quality."""
+        return float(sum(turn.step.info["gain"] for turn in episode.turns))
+
+
+def _expert(env: LayoutEnv, rng: random.Random) -> Edit:
+    """Level 0's prompt has no marks or wanted regions, and its note names the best edit's flaw."""
+    return expert_edit(env.page, rng) if env.level else greedy_edit(env.page)
+
+
+def _or(*names: str) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}"

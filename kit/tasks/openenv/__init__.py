@@ -1,0 +1,1 @@
+"""OpenEnv: training against its servers, and serving the kit's tasks."""

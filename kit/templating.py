@@ -1,0 +1,21 @@
+"""The kit's one Jinja environment. Whatever goes into an HTML template is escaped."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
+
+TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).parent),
+    autoescape=select_autoescape(["html.jinja"]),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+def render(template: str, /, **values: object) -> str:
+    """Fill in a template, named by its path in the kit, such as "notebook/templates/a.html"."""
+    return TEMPLATES.get_template(f"{template}.jinja").render(values)

@@ -1,0 +1,1 @@
+from tests.hub.loopback import hub  # noqa: F401

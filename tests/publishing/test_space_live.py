@@ -1,0 +1,121 @@
+"""The live Space: uploaded to the loopback Hub, and run from the built folder alone."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import SpaceCard
+from playwright.sync_api import expect
+
+import kit
+from kit.runs.folder import update
+from kit.types import KitError
+from tests.hub.browser import PHONE, browser, overflows  # noqa: F401
+from tests.hub.scripted_run import HOSTILE
+from tests.publishing.test_model_export import reload_here, run  # noqa: F401
+
+# ruff: noqa: F811
+SPACE = "tester/live"
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture(autouse=True)
+def quick(reload_here, monkeypatch):
+    monkeypatch.setattr("kit.publishing.space.static._curves", lambda log: {})
+
+
+def test_a_live_space_asks_for_zerogpu_and_turns_static_again_without_leftovers(hub, run):
+    hub.gradio = True
+    kit.publish(run, SPACE, live=True)
+    repo, files = hub.repo(SPACE, "space"), hub.files(SPACE, "space")
+    card = SpaceCard(files["README.md"].decode()).data
+    assert (repo.sdk, repo.hardware, card.sdk) == ("gradio", "zero-a10g", "gradio")
+    assert {card.app_file, "adapter/adapter_model.safetensors"} <= set(files)
+    assert b"peft==" in files["requirements.txt"] and b"unsloth" not in files["requirements.txt"]
+    assert hub.token.encode() not in b"".join(files.values())
+    kit.publish(run, SPACE)
+    assert not any(name.startswith(("app", "adapter")) for name in hub.files(SPACE, "space"))
+
+
+def test_a_402_offers_the_static_space_and_leaves_an_existing_one_alone(hub, run):
+    with pytest.raises(KitError, match="static Space is free"):
+        kit.publish(run, SPACE, live=True)
+    assert not hub.repos
+    kit.publish(run, SPACE)
+    before = hub.files(SPACE, "space")
+    with pytest.raises(KitError, match="static Space is free"):
+        kit.publish(run, SPACE, live=True)
+    assert hub.files(SPACE, "space") == before
+
+
+@pytest.fixture
+def app(run, tmp_path):
+    """Start app.py where neither the run nor the checkout is at hand."""
+    folder = kit.publish(run, live=True, folder=tmp_path / "space").folder
+    episode = run.episodes("grpo")[1]
+    shutil.rmtree(run.path)
+    env = {**os.environ, "PYTHONPATH": "", "HF_HUB_OFFLINE": "1", "GRADIO_ANALYTICS_ENABLED": "0"}
+    command = [sys.executable, "-u", "app.py"]
+    with subprocess.Popen(
+        command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            found = (re.search(r"http://127\S+", line) for line in process.stdout)
+            yield next(filter(None, found))[0], episode
+        finally:
+            process.kill()
+
+
+def test_the_app_plays_as_the_trained_policy_did_and_takes_a_visitors_page(browser, app):
+    url, episode = app
+    page = browser.new_page(viewport=PHONE)
+    page.route(lambda address: not address.startswith(url), lambda route: route.abort())
+    page.goto(url)
+    page.get_by_label("Held-out problem").fill("2")
+    page.get_by_role("button", name="Run the model").click()
+    expect(page.locator(".outcome")).to_be_visible()
+    replies = page.locator(".film code").all_text_contents()
+    assert replies == [turn["reply"] for turn in episode["turns"]]
+    assert page.locator(".film img").count() == len(replies) + 1 and not overflows(page)
+
+    page.get_by_role("button", name="Or bring your own page").click()
+    page.get_by_label("Page as JSON").fill(HOSTILE)
+    page.get_by_role("button", name="Run the model").click()
+    expect(page.get_by_text("Your page").last).to_contain_text("JSON")
+    start = page.locator(".film img").first.get_attribute("src")
+    page.get_by_role("button", name="Fill in an example").click()
+    expect(page.get_by_label("Page as JSON")).to_have_value(re.compile("Night Market"))
+    page.get_by_role("button", name="Run the model").click()
+    expect(page.locator(".film img").first).not_to_have_attribute("src", start)
+
+    page.get_by_role("tab", name="Results").click()
+    report = page.frame_locator("iframe.report")
+    expect(report.locator("[data-stage=grpo] img")).to_be_visible()
+    link = report.locator("a[download]").first.evaluate("link => link.href")
+    assert json.loads(page.request.get(link).body())["cells"]
+    page.close()
+
+
+def test_for_a_users_own_task_the_app_answers_a_typed_prompt(run):
+    from kit.publishing.space.app import Generator, interface
+
+    source = {"source": "/home/me/questions.csv", "options": {"system": "Be brief."}}
+    described = {"name": "questions.csv", "system": "Be brief.", "max_new_tokens": 12}
+    update(run, task={**described, "source": source})
+    folder = kit.publish(run, live=True).folder
+    assert "/home/me" not in (folder / "app.json").read_text()
+    generator = Generator(folder)
+    demo = interface(folder, generator, generator.play)
+    answer = next(handler for handler in demo.fns.values() if handler.api_name == "answer")
+    assert answer.inputs[0].value == "Be brief."
+    task = kit.load_task("layout")
+    system, user = task.start(task.problem("test", 0, 0)).prompt()
+    expected = run.episodes("grpo")[0]["turns"][0]["reply"]
+    assert answer.fn(system["content"], user["content"]) == expected
+    for prompt, cause in [(" ", "Write a prompt"), ("é" * 5000, "Shorten it")]:
+        with pytest.raises(Exception, match=cause):
+            answer.fn("", prompt)

@@ -1,0 +1,142 @@
+"""The static Space, driven in Chromium from the built folder alone."""
+
+import base64
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+import kit
+from kit.publishing.facts import TEMPLATES, Result, facts_of, number
+from kit.runs.files import write_json
+from tests.hub.browser import PHONE, browser, overflows  # noqa: F401
+from tests.hub.scripted_run import HOSTILE, layout_run, text_run
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return kit.Run(layout_run(tmp_path_factory.mktemp("layout") / "run"))
+
+
+@pytest.fixture(scope="module")
+def published(run, tmp_path_factory):
+    return kit.publish(run, folder=tmp_path_factory.mktemp("site"))
+
+
+@pytest.fixture
+def visit(browser):  # noqa: F811
+    page, trouble = browser.new_page(viewport=PHONE), []
+    page.on("pageerror", trouble.append)
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("request", lambda r: r.is_navigation_request() or trouble.append(r.url[:80]))
+
+    def visit(folder):
+        page.goto((folder / "index.html").as_uri())
+        return page
+
+    yield visit
+    page.close()
+    assert [item for item in trouble if not str(item).startswith("data:")] == []
+
+
+def shown(page, stage):
+    address = page.locator(f"[data-stage={stage}] img").get_attribute("src")
+    return base64.b64decode(address.partition(",")[2]).decode()
+
+
+def test_a_phone_shows_the_figures_curves_and_findings_and_loads_nothing_else(
+    visit, run, published
+):
+    page = visit(published.folder)
+    evaluated, text = run.evaluations(), page.locator("#comparison").inner_text()
+    for entry in [*evaluated["policies"].values(), *evaluated["differences"].values()]:
+        assert f"{number(entry['low'])} to {number(entry['high'])}" in text
+    assert "hit the length limit" in page.locator("#doctor").inner_text()
+    assert page.locator("#curves img").count() == 2
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    for link in page.locator("a[download]").all():
+        assert (published.folder / link.get_attribute("href")).is_file()
+    page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+    assert not overflows(page)
+
+
+def test_the_replay_opens_on_the_median_problem_and_steps_through_every_stage(
+    visit, run, published
+):
+    page = visit(published.folder)
+    scores = run.evaluations()["policies"]["grpo"]["scores"]
+    opened = page.locator("[aria-pressed=true]").get_attribute("data-problem")
+    assert scores[int(opened)] == sorted(scores)[len(scores) // 2]
+    worst = scores.index(min(scores))
+    page.get_by_role("button", name="worst").click()
+    for step in (0, 1, 2):
+        page.locator("#turn").fill(str(step))
+        for stage in ("base", "sft", "grpo"):
+            episode = run.episodes(stage)[worst]
+            assert shown(page, stage) == [episode, *episode["turns"][:step]][-1]["picture"]
+    page.locator("#turn").fill("0")
+    page.get_by_role("button", name="Play").click()
+    page.locator("[data-stage=grpo] .now").wait_for()
+    assert page.locator("#position").inner_text().startswith("Step")
+
+
+def test_the_notebook_preview_works_inside_its_sandbox(browser, published):  # noqa: F811
+    page = browser.new_page()
+    page.set_content(published._repr_html_())
+    frame = page.frame_locator("iframe")
+    frame.get_by_role("button", name="best").click()
+    assert "best" in frame.locator("[aria-pressed=true]").inner_text()
+
+
+def test_replies_names_and_the_write_up_stay_text(visit, tmp_path):
+    reply = HOSTILE + "x" * 500
+    path = text_run(tmp_path / "run", reply)
+    info = json.loads((path / "run.json").read_text())
+    info["rewards"][0]["name"] = HOSTILE
+    write_json(path / "run.json", info)
+    (path / "Blog.md").write_text(f"{HOSTILE}\n\n![far](elsewhere.png) [x](javascript:alert(1))")
+    page = visit(kit.publish(path).folder)
+    assert page.locator("[data-stage=base] li code").inner_text() == reply
+    assert "<b>bold</b>" in page.locator("#question").inner_text()
+    assert HOSTILE in page.locator("#write-up").text_content()
+    assert page.locator("#write-up img, #write-up a, img[src=x]").count() == 0
+    assert page.evaluate("window.hacked") is None and not overflows(page)
+
+
+@pytest.mark.parametrize("missing", ["evaluation", "training", "finite scores"])
+def test_an_unfinished_run_gives_a_page_of_what_there_is(visit, run, tmp_path, missing):
+    path = shutil.copytree(run.path, tmp_path / "run")
+    if missing == "evaluation":
+        shutil.rmtree(path / "episodes")
+        (path / "eval.json").unlink()
+    else:
+        (path / "metrics.jsonl").unlink()
+    if missing == "finite scores":
+        evaluated = run.evaluations()
+        evaluated["differences"]["grpo - sft"] |= {"low": "-inf", "high": "nan"}
+        write_json(path / "eval.json", evaluated)
+    text = visit(kit.publish(path).folder).locator("body").inner_text()
+    assert ("not been evaluated" in text) == ("How it learned" in text) == (missing == "evaluation")
+    assert ("too few problems to tell" in text) == (missing == "finite scores")
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "claim"),
+    [(0.1, 0.3, "larger than chance"), (-0.1, 0.3, "could be chance"), (-0.3, -0.1, "worse")],
+)
+def test_the_headline_claims_no_more_than_the_interval_allows(run, low, high, claim):
+    gain = Result("grpo - sft", "", (low + high) / 2, low, high)
+    assert claim in replace(facts_of(run), differences=[gain]).headline
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.text("ab _*`[]()<>|&#!\\~\n", min_size=1).filter(str.strip))
+def test_any_name_reads_the_same_in_markdown(name):
+    escaped = TEMPLATES.filters["md"](name)
+    tokens = MarkdownIt("commonmark").enable("strikethrough").parseInline(escaped)[0].children
+    assert {token.type for token in tokens} == {"text"}
+    assert "".join(token.content for token in tokens) == " ".join(name.split())
