@@ -9,6 +9,7 @@ import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 Message = dict[str, str]
@@ -193,6 +194,17 @@ class Episode:
     turns: tuple[Turn, ...]
 
 
+@dataclass(frozen=True)
+class Scorecard:
+    """How a task rates the state of an episode. The quality and each metric run from 0 to 1."""
+
+    quality: float
+    metrics: Mapping[str, float]
+    critique: str  # what is most wrong with the state
+    refusal: str  # why the last reply changed nothing, or ""
+    turns_left: int
+
+
 def environment(env_reward: float) -> float:
     """Pay what the environment paid."""
     return env_reward
@@ -216,6 +228,8 @@ class Task:
     exploration: float = 0.0  # what a failed reply loses for being common in its group
     source: Mapping[str, Any] | None = None  # what `load_task` needs to make this task again
     fingerprint: str = ""  # changes with the task's data
+    system: str = ""  # the system message, if the task was given one
+    example_problem: str = ""  # text that `read_problems` accepts; empty if it accepts none
 
     def start(self, problem: Problem) -> Env:
         raise NotImplementedError(f"{type(self).__name__} needs a start(problem) method.")
@@ -252,3 +266,21 @@ class Task:
         if "solved" in sample.columns:
             return bool(sample.columns["solved"])
         return (next(iter(scores.values())) or 0.0) > 0
+
+    # The methods below are for people, in the playground and in a published Space.
+
+    def introduction(self, levels: int) -> str:
+        """Explain the task to a visitor, for a run that used its first `levels` levels."""
+        return ""
+
+    def scorecard(self, env: Any) -> Scorecard | None:
+        """Rate the state of an episode."""
+        return None
+
+    def reply_menu(self, env: Any) -> Mapping[str, Sequence[str]]:
+        """Return replies for a person to choose from, listed under headings."""
+        return {}
+
+    def read_problems(self, data: Path | bytes | str, source: str, level: int = 0) -> list[Problem]:
+        """Read a user's own problems from a file or from text. Errors call the input `source`."""
+        raise KitError(f"The task `{self.name}` can't read problems of your own.")

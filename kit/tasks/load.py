@@ -11,9 +11,11 @@ from typing import Any
 
 from kit.rewards.source import fingerprint, load_object
 from kit.tasks.data.presets import PRESETS
+from kit.tasks.data.tables import MissingData
 from kit.tasks.mixture import Mixture
 from kit.types import KitError, Task
 
+DEFAULT_TASK = "layout"
 BUILT_IN = {
     "layout": "kit.tasks.layout.task:LayoutTask",
     "guess": "kit.tasks.guess:GuessTask",
@@ -39,6 +41,19 @@ def load_task(source: Any, **options: Any) -> Task:
     if isinstance(source, str) and _is_json(options):
         task.source = {"source": source, "options": options}
     return task
+
+
+def reload_task(saved: Mapping[str, Any], moved_to: str | None = None) -> Task:
+    """Load a task again from its `source`, with the same options. Its file may have moved."""
+    try:
+        return load_task(moved_to or saved["source"], **saved["options"])
+    except MissingData as error:
+        if moved_to:
+            raise
+        raise KitError(
+            f"The run was trained on {saved['source']}, which can't be found from "
+            f"{os.getcwd()}. If it has moved, give its new place with --task."
+        ) from error
 
 
 def identify(task: Task) -> None:

@@ -51,7 +51,7 @@ class Mixture(Task):
         self.exploration = min(task.exploration for task in tasks)
         score_names = {task.score_name for task in tasks}
         self.score_name = score_names.pop() if len(score_names) == 1 else "score"
-        described = [(task.name, task.fingerprint, getattr(task, "system", "")) for task in tasks]
+        described = [(task.name, task.fingerprint, task.system) for task in tasks]
         self.fingerprint = f"{seed_of(described):x}"
         self.rewards = tuple(
             replace(reward, name=f"{name}_{reward.name}", task=name)

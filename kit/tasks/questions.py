@@ -49,7 +49,6 @@ class QuestionTask(Task):
     max_turns = 1
     score_name = "accuracy"
     rewards: Sequence[Reward] = (Reward(accuracy),)
-    system = ""
     reply = ""
 
     def start(self, problem: Problem) -> Question:

@@ -20,6 +20,10 @@ FORMATS = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parq
 Row = dict[str, Any]
 
 
+class MissingData(KitError):
+    """The data file that was named doesn't exist."""
+
+
 @dataclass(frozen=True)
 class Table:
     """Rows as read. `held_out` is the source's own test split, where it has one."""
@@ -221,7 +225,7 @@ def read_table(
             return _from_hub(source, subset, split)
     except OSError as error:
         raise KitError(f"Can't read {source[:200]}: {error.strerror}.") from None
-    raise KitError(
+    raise MissingData(
         f"There is no file {source} in {Path.cwd()}. Give a data file, a Hub dataset as "
         "OWNER/NAME, FILE.py:NAME, or one of layout, guess, lookup, gsm8k, dapo-math-17k "
         "and reasoning-gym:NAME."

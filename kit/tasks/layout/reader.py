@@ -28,6 +28,11 @@ MOST_PAGES = 5_000
 MOST_ELEMENTS = 100
 _MOST_TEXT = 2_000
 
+EXAMPLE = """{"canvas": {"w": 600, "h": 800}, "elements": [
+  {"type": "title", "text": "Night Market", "x": 40, "y": 190, "w": 420, "h": 80},
+  {"type": "image", "x": 60, "y": 240, "w": 480, "h": 360},
+  {"type": "button", "text": "Join us", "x": 380, "y": 700, "w": 160, "h": 50}]}"""
+
 # Pages are scaled to this longer side, which the metrics' tolerances are set for.
 _LONG_SIDE = 800.0
 _LEAST_MARGIN = 16.0

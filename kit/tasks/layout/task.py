@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping
+from pathlib import Path
 
-from kit.tasks.layout.edits import FINALIZE, VERBS, Edit
+from kit.tasks.layout.edits import FINALIZE, VERBS, Edit, candidates
 from kit.tasks.layout.env import MOST_EDITS, REWARDS, LayoutEnv
 from kit.tasks.layout.expert import expert_edit, guess
 from kit.tasks.layout.flaws import FLAWS_AT_LEVEL, flawed_page
 from kit.tasks.layout.page import Page, dumps, loads
+from kit.tasks.layout.reader import EXAMPLE, contents, parse_pages
 from kit.tasks.layout.search import greedy_edit, random_edit
 from kit.tasks.layout.svg import draw
 from kit.tasks.layout.templates import FAMILIES
-from kit.types import Episode, KitError, Policy, Problem, Reward, Scripted, Task
+from kit.types import Episode, KitError, Policy, Problem, Reward, Scorecard, Scripted, Task
 
 _SPLITS = ("train", "validation", "test", "unseen")
 _FAMILIES_AT_LEVEL = (("poster",), ("poster", "cover"), tuple(FAMILIES), tuple(FAMILIES))
@@ -64,6 +66,7 @@ class LayoutTask(Task):
     max_new_tokens = 12
     score_name = "quality gain"
     exploration = 0.05
+    example_problem = EXAMPLE
 
     def __init__(self, reward: str = "anchored", family: str | None = None) -> None:
         if reward not in REWARDS:
@@ -86,7 +89,7 @@ class LayoutTask(Task):
     @staticmethod
     def problem_of(page: Page, level: int = 0) -> Problem:
         """Return a problem that starts on a given page. `level` picks the style of prompt."""
-        return Problem("own", level, 0, {"page": dumps(page)})
+        return Problem("own", level, 0, {"page": dumps(page), "name": page.name})
 
     def start(self, problem: Problem) -> LayoutEnv:
         if "page" in problem.data:
@@ -137,6 +140,29 @@ class LayoutTask(Task):
     def score(self, episode: Episode) -> float:
         """Return the final quality less the starting quality."""
         return float(sum(turn.step.info["gain"] for turn in episode.turns))
+
+    def introduction(self, levels: int) -> str:
+        flaws = (
+            "This is the easiest level: a poster has one flaw, and a critic names it."
+            if levels == 1
+            else "Pages have up to five flaws, and except at the hardest level a critic names one."
+        )
+        return (
+            "The model mends a flawed page, one short edit at a time. Quality gain is the rise in "
+            f"a layout score that runs from 0 to 1. {flaws} Of the scripted baselines, greedy "
+            "tries every legal edit at each turn, and nothing leaves the page alone."
+        )
+
+    def scorecard(self, env: LayoutEnv) -> Scorecard:
+        report = env.report
+        return Scorecard(report.quality, report.metrics, env.note, env.refusal, env.edits_left)
+
+    def reply_menu(self, env: LayoutEnv) -> dict[str, list[str]]:
+        return {verb: [str(edit) for edit in candidates(env.page, verb)] for verb in VERBS}
+
+    def read_problems(self, data: Path | bytes | str, source: str, level: int = 0) -> list[Problem]:
+        pages = parse_pages(contents(data) if isinstance(data, Path) else data, source)
+        return [self.problem_of(page, level) for page in pages]
 
 
 def _expert(env: LayoutEnv, rng: random.Random) -> Edit:
