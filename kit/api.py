@@ -52,6 +52,7 @@ def _described(policy: LoraPolicy, task: Task) -> dict[str, Any]:
             "hardware": str(loaded.hardware),
             "backend": loaded.backend,
             "precision": loaded.precision,
+            "fallbacks": list(getattr(loaded, "fallbacks", ())),
         },
     }
 

@@ -14,12 +14,11 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from kit.config import FREE_TO_CHANGE, Config, configure
-from kit.runs import checkpoints
+from kit.runs import checkpoints, record
 from kit.runs.drive import on_drive
 from kit.runs.files import read_json, read_rows, write_json
+from kit.runs.record import FORMAT, RunRecord
 from kit.types import KitError
-
-FORMAT = 1
 
 
 class Run:
@@ -42,8 +41,8 @@ class Run:
             raise KitError(f"on_change is {on_change!r}, but it must be ask, continue or restart.")
         self.path = on_drive(Path(path)) if drive else Path(path)
         self.on_change = on_change
-        saved = self.info.get("config")
-        self.config: Config = configure(**(settings or saved or {}))
+        saved = record.read(self.path)
+        self.config: Config = saved.config if saved and not settings else configure(**settings)
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
     def __repr__(self) -> str:
@@ -53,16 +52,18 @@ class Run:
         return str(self.path)
 
     @property
+    def started(self) -> bool:
+        return record.read(self.path) is not None
+
+    @property
+    def record(self) -> RunRecord:
+        """What the run has used so far. Before it starts, every part has its defaults."""
+        return record.read(self.path) or RunRecord()
+
+    @property
     def info(self) -> dict[str, Any]:
-        """The contents of run.json; empty before the run starts."""
-        info = read_json(self.path / "run.json") or {}
-        if info and not (isinstance(info, dict) and isinstance(info.get("format"), int)):
-            raise KitError(f"{self.path / 'run.json'} isn't from grpo-kit. Use another folder.")
-        if info.get("format", FORMAT) > FORMAT:
-            raise KitError(
-                f"{self.path} was saved by a newer grpo-kit. Upgrade the kit to open it."
-            )
-        return dict(info)
+        """The contents of run.json as a dict; empty before the run starts."""
+        return dict(read_json(self.path / record.FILE)) if self.started else {}
 
     def metrics(self) -> list[dict[str, Any]]:
         return read_rows(self.path / "metrics.jsonl")
@@ -81,7 +82,7 @@ class Run:
 def existing(run: Run | str | os.PathLike[str]) -> Run:
     """Open a run that has started."""
     run = run if isinstance(run, Run) else Run(run)
-    if not run.info:
+    if not run.started:
         raise KitError(f"{run.path} holds no run: it has no run.json. Check the path, or train.")
     return run
 

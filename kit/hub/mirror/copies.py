@@ -28,7 +28,7 @@ from kit.hub.mirror.files import (
 from kit.runs import checkpoints
 from kit.runs.checkpoints import OPTIMIZER
 from kit.runs.files import read_json, read_rows, saving, write_bytes
-from kit.runs.folder import FORMAT
+from kit.runs.record import FORMAT
 from kit.types import KitError
 
 _UNFINISHED = ".restoring"

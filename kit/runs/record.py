@@ -1,0 +1,115 @@
+"""What run.json holds, and how an older one is brought up to date."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from kit.config import Config
+from kit.runs.files import read_json, write_json
+from kit.types import KitError
+
+FORMAT = 1
+FILE = "run.json"
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ModelRecord(_Part):
+    name: str = ""
+    lora_rank: int = 16
+    lora_alpha: int | float = 32
+    load_in_4bit: bool = False
+
+
+class TaskSource(_Part):
+    """The arguments of `load_task` that make a task again."""
+
+    source: str
+    options: dict[str, Any] = {}
+
+
+class TaskRecord(_Part):
+    name: str = ""
+    source: TaskSource | None = None  # None for a task that was made in code
+    fingerprint: str = ""
+    system: str | None = ""
+    max_new_tokens: int = 0
+
+
+class Environment(_Part):
+    """Where the latest stage ran. `fallbacks` names each slower path that it had to take."""
+
+    versions: dict[str, str | None] = {}
+    hardware: str = ""
+    backend: str = ""
+    precision: str = ""
+    fallbacks: list[str] = []
+
+
+class RewardRecord(_Part):
+    name: str
+    weight: float = 1.0
+    fingerprint: str = ""
+
+
+class TeacherRecord(_Part):
+    source: str
+    mode: str = "distill"
+    weight: float = 1.0
+    fade: int = 0
+    task: str = ""
+    floor: float | None = None
+    fingerprint: str = ""
+
+
+class Change(_Part):
+    """The changes that training went on with after `step`."""
+
+    step: int
+    changes: list[str]
+
+
+class RunRecord(_Part):
+    """Everything that a run used. A part that no stage has filled in yet has its defaults."""
+
+    format: int = FORMAT
+    id: str = ""
+    config: Config = Config()
+    model: ModelRecord = ModelRecord()
+    task: TaskRecord = TaskRecord()
+    environment: Environment = Environment()
+    rewards: list[RewardRecord] = []
+    teachers: list[TeacherRecord] = []
+    changes: list[Change] = []
+    replaces: list[str | None] = []  # the ids of the runs that on_change="restart" set aside
+
+
+def parse(saved: Any, where: object) -> RunRecord:
+    """Turn the contents of a run.json into a record. Errors say that it came from `where`."""
+    if not (isinstance(saved, dict) and isinstance(saved.get("format"), int)):
+        raise KitError(f"The {FILE} in {where} isn't from grpo-kit. Use another folder.")
+    if saved["format"] > FORMAT:
+        raise KitError(f"{where} was saved by a newer grpo-kit. Upgrade the kit to open it.")
+    try:
+        return RunRecord.model_validate(saved)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise KitError(
+            f"The {FILE} in {where} is damaged at `{'.'.join(map(str, first['loc']))}`: "
+            f"{first['msg']}. Correct it, or use another folder."
+        ) from None
+
+
+def read(folder: Path) -> RunRecord | None:
+    """Return a folder's record, or None if no run has started there."""
+    saved = read_json(folder / FILE)
+    return parse(saved, folder) if saved else None
+
+
+def write(folder: Path, record: RunRecord) -> None:
+    write_json(folder / FILE, record.model_dump())
