@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
@@ -19,3 +20,12 @@ TEMPLATES = Environment(
 def render(template: str, /, **values: object) -> str:
     """Fill in a template, named by its path in the kit, such as "notebook/templates/a.html"."""
     return TEMPLATES.get_template(f"{template}.jinja").render(values)
+
+
+def data_address(data: bytes | str, kind: str = "image/svg+xml") -> str:
+    """Return a picture as the `src` of an <img>, where scripts in an SVG don't run."""
+    encoded = b64encode(data.encode() if isinstance(data, str) else data).decode()
+    return f"data:{kind};base64,{encoded}"
+
+
+TEMPLATES.filters["address"] = data_address

@@ -2,28 +2,13 @@
 
 from __future__ import annotations
 
-from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
+from kit import templating
 from kit.plots import in_notebook, publish
-
-_TEMPLATES = Environment(
-    loader=PackageLoader("kit.notebook"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-
-
-def _svg_address(svg: str) -> str:
-    """Scripts in an SVG don't run when it is the source of an image."""
-    return "data:image/svg+xml;base64," + b64encode(svg.encode()).decode()
 
 
 def shortened(text: str, limit: int = 1200) -> str:
@@ -42,11 +27,11 @@ def _repeats(turns: Sequence[Mapping[str, Any]]) -> list[tuple[Mapping[str, Any]
     return [(run[0], len(run)) for run in runs]
 
 
-_TEMPLATES.filters.update(svg=_svg_address, shortened=shortened, figure=_figure, repeats=_repeats)
+templating.TEMPLATES.filters.update(shortened=shortened, figure=_figure, repeats=_repeats)
 
 
 def render(view: str, /, **values: Any) -> str:
-    return _TEMPLATES.get_template(f"{view}.html.jinja").render(values)
+    return templating.render(f"notebook/templates/{view}.html", **values)
 
 
 def show(html: str, text: str) -> None:
