@@ -6,14 +6,14 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from html import escape
 from statistics import fmean, stdev
 from typing import Any
 
 from kit.runs.folder import Run, existing
+from kit.templating import render
 from kit.types import KitError
 
-_PAIRS = (("sft", "base"), ("grpo", "base"), ("grpo", "sft"), ("grpo", "nothing"))
+_STAGES = ("base", "sft", "grpo")
 
 
 def interval(values: Sequence[float]) -> dict[str, float]:
@@ -69,11 +69,17 @@ class Comparison:
     policies: Mapping[str, Evaluation]
 
     @property
+    def _baselines(self) -> list[str]:
+        return [name for name in self.policies if name not in _STAGES]
+
+    @property
     def differences(self) -> dict[str, dict[str, float]]:
-        """Paired differences: each problem is compared with itself."""
+        """Return paired differences, in which each problem is compared with itself."""
         names = list(self.policies)
-        pairs = [pair for pair in _PAIRS if set(pair) <= set(names)]
-        pairs = pairs or [(name, names[0]) for name in names[1:] if "base" not in names]
+        wanted = [("sft", "base"), *(("grpo", name) for name in ("base", "sft", *self._baselines))]
+        pairs = [pair for pair in wanted if set(pair) <= set(names)]
+        if not pairs and "base" not in names:
+            pairs = [(name, names[0]) for name in names[1:]]
         return {
             f"{a} - {b}": interval(
                 [
@@ -108,12 +114,11 @@ class Comparison:
             verdict = "better" if figures["low"] > 0 else "worse" if figures["high"] < 0 else ""
             verdict = verdict if count > 1 else ""
             notes.append(f"{name}: {_shown(figures)}, {verdict or 'no difference shown'}")
-        if {"grpo", "greedy", "nothing"} <= self.policies.keys():
-            grpo, greedy, floor = (self.policies[n].mean for n in ("grpo", "greedy", "nothing"))
-            if greedy > floor:
-                notes.append(
-                    f"grpo makes {(grpo - floor) / (greedy - floor):.0%} of greedy's gain."
-                )
+        means = {name: result.mean for name, result in self.policies.items()}
+        best = max(self._baselines, key=means.__getitem__, default=None)
+        if best and means[best] > 0 and "grpo" in means:
+            share = means["grpo"] / means[best]
+            notes.append(f"grpo reaches {share:.0%} of the score of {best}, the best baseline.")
         return notes
 
     def __repr__(self) -> str:
@@ -123,13 +128,8 @@ class Comparison:
         return "\n".join([*lines, "", *self._notes()]).rstrip()
 
     def _repr_html_(self) -> str:
-        def line(cells: list[str], tag: str) -> str:
-            inner = (f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells)
-            return f"<tr>{''.join(inner)}</tr>"
-
-        head, *body = self._table()
-        rows = line(head, "th") + "".join(line(row, "td") for row in body)
-        return f"<table>{rows}</table><p>{'<br>'.join(map(escape, self._notes()))}</p>"
+        template = "evaluation/templates/comparison.html"
+        return render(template, table=self._table(), notes=self._notes())
 
 
 def read_policies(saved: Mapping[str, Any]) -> dict[str, Evaluation]:
