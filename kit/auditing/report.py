@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from jinja2 import Environment, PackageLoader
-
 from kit.auditing.findings import Finding
 from kit.auditing.measure import Measured
+from kit.templating import render
 
 
 @dataclass(frozen=True)
@@ -77,9 +76,9 @@ class Audit:
         return "\n".join([self._caption(), *table, "", *wrapped, self._verdict()])
 
     def _repr_html_(self) -> str:
-        templates = Environment(loader=PackageLoader("kit.auditing"), autoescape=True)
         head, *rows = self._cells()
-        return templates.get_template("audit.html.jinja").render(
+        return render(
+            "auditing/templates/audit.html",
             audit=self,
             verdict=self._verdict(),
             caption=self._caption(),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kit.diagnosis import policy_rules, reward_rules
 from kit.diagnosis.findings import Finding
-from kit.diagnosis.history import History, Row, history
+from kit.diagnosis.history import History, LogEntry, history
 
 __all__ = ["Finding", "check", "examine"]
 
@@ -26,7 +26,7 @@ _RULES = (
 )
 
 
-def check(rows: Sequence[Row]) -> list[Finding]:
+def check(rows: Sequence[LogEntry]) -> list[Finding]:
     """Return what is or was wrong in the rows so far: at most one finding a code, fatal first."""
     return examine(history(rows))
 

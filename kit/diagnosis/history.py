@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kit.diagnosis import names
 from kit.types import KitError
 
-Row = Mapping[str, Any]
+LogEntry = Mapping[str, Any]
 Values = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
@@ -53,7 +53,7 @@ class History:
         return "step" if self.has_steps else "row"
 
 
-def history(rows: Sequence[Row]) -> History:
+def history(rows: Sequence[LogEntry]) -> History:
     """Read the rows that have a reward or, failing those, the rows that have a loss."""
     rows = [row for row in rows if row.get("stage") != "sft"] or rows
     table = _Table(rows)
@@ -96,7 +96,7 @@ def history(rows: Sequence[Row]) -> History:
 
 
 class _Table:
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[LogEntry]) -> None:
         self.rows = rows
         shapes = dict.fromkeys(map(tuple, rows))
         self.keys = [key for key in dict.fromkeys(chain(*shapes)) if isinstance(key, str)]

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from kit.diagnosis import names
-from kit.diagnosis.history import Row
+from kit.diagnosis.history import LogEntry
 from kit.types import KitError
 
-Source = str | os.PathLike[str] | Sequence[Row]
+Source = str | os.PathLike[str] | Sequence[LogEntry]
 
 MAX_BYTES = 100 * 2**20
 FORMATS = (
@@ -34,7 +34,7 @@ _VERL_START = re.compile(r"(?<![\w/])step:\d+ - ")
 _VERL_PAIR = re.compile(rf"([^:]+):{_WRAPPER}({_NUMBER})(?!\w)", re.IGNORECASE)
 
 
-def read(source: Source) -> tuple[list[Row], list[str]]:
+def read(source: Source) -> tuple[list[LogEntry], list[str]]:
     """Return a log's rows, and notes on what couldn't be read."""
     if not isinstance(source, str | os.PathLike):
         rows = _rows_in(list(source)) if isinstance(source, Sequence) else []
@@ -90,7 +90,7 @@ def _text(path: Path) -> str:
     return _COLOUR.sub("", text)
 
 
-def _parse(text: str, name: str) -> tuple[list[Row], list[str]]:
+def _parse(text: str, name: str) -> tuple[list[LogEntry], list[str]]:
     try:
         return _rows_in(json.loads(text)), []
     except json.JSONDecodeError as error:
@@ -105,7 +105,7 @@ def _parse(text: str, name: str) -> tuple[list[Row], list[str]]:
     return (rows, notes) if rows else _lines(lines)
 
 
-def _rows_in(value: Any) -> list[Row]:
+def _rows_in(value: Any) -> list[LogEntry]:
     if isinstance(value, Mapping):
         lists = {key: item for key, item in value.items() if isinstance(item, list)}
         if "log_history" in lists:
@@ -122,7 +122,7 @@ def _rows_in(value: Any) -> list[Row]:
     return [_flat(item) for item in items if isinstance(item, Mapping)]
 
 
-def _flat(row: Row) -> Row:
+def _flat(row: LogEntry) -> LogEntry:
     """Spell nested objects as `outer/inner`, less the wrappers that loggers put around a row."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
@@ -134,11 +134,11 @@ def _flat(row: Row) -> Row:
     return flat
 
 
-def _is_measured(row: Row) -> bool:
+def _is_measured(row: LogEntry) -> bool:
     return any(names.plain(key) in _MEASURES or names.component(key) for key in row)
 
 
-def _csv(lines: list[str], name: str) -> tuple[list[Row], list[str]]:
+def _csv(lines: list[str], name: str) -> tuple[list[LogEntry], list[str]]:
     """Read the table under the first line that names a reward or a loss, if there is one."""
     for start, line in enumerate(lines[:50]):
         if line.lstrip().startswith("{") or "':" in line or _VERL_START.search(line):
@@ -155,10 +155,10 @@ def _csv(lines: list[str], name: str) -> tuple[list[Row], list[str]]:
 
 def _table(
     header: list[str], lines: list[str], start: int, delimiter: str, name: str
-) -> tuple[list[Row], list[str]]:
+) -> tuple[list[LogEntry], list[str]]:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     records = [(start + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    rows: list[Row] = []
+    rows: list[LogEntry] = []
     skipped = []
     width = max(index for index, key in enumerate(header) if key) + 1
     for line, cells in records:
@@ -180,9 +180,9 @@ def _table(
     return rows, _skipped(skipped)
 
 
-def _lines(lines: list[str]) -> tuple[list[Row], list[str]]:
+def _lines(lines: list[str]) -> tuple[list[LogEntry], list[str]]:
     """Read JSON Lines and console output, where rows stand among other text."""
-    rows: list[Row] = []
+    rows: list[LogEntry] = []
     skipped = []
     for number, line in enumerate(lines, 1):
         found = list(_rows_on(line))
@@ -192,7 +192,7 @@ def _lines(lines: list[str]) -> tuple[list[Row], list[str]]:
     return rows, _skipped(skipped)
 
 
-def _rows_on(line: str) -> Iterator[Row]:
+def _rows_on(line: str) -> Iterator[LogEntry]:
     if start := _VERL_START.search(line):
         pairs = map(_VERL_PAIR.match, line[start.start() :].split(" - "))
         yield {pair[1].strip(): pair[2] for pair in pairs if pair}

@@ -8,14 +8,14 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader
 
 from kit.diagnosis.findings import Finding
 from kit.diagnosis.guards import examine
-from kit.diagnosis.history import History, Row, history
+from kit.diagnosis.history import History, LogEntry, history
 from kit.diagnosis.read import FORMATS, Source, read
 from kit.diagnosis.signal import ends
 from kit.diagnosis.trend import MIN_ROWS, Trend, trend
+from kit.templating import render
 from kit.types import KitError
 
 _VERDICTS = {
@@ -81,11 +81,11 @@ class Diagnosis:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return _render("diagnosis", diagnosis=self, findings=self.findings)
+        return render("diagnosis/templates/diagnosis.html", diagnosis=self, findings=self.findings)
 
 
 def findings_html(findings: Sequence[Finding]) -> str:
-    return _render("findings", findings=findings)
+    return render("diagnosis/templates/findings.html", findings=findings)
 
 
 def doctor(source: Source) -> Diagnosis:
@@ -95,7 +95,7 @@ def doctor(source: Source) -> Diagnosis:
     return replace(diagnosis, notes=(*notes, *diagnosis.notes))
 
 
-def diagnose(rows: Sequence[Row]) -> Diagnosis:
+def diagnose(rows: Sequence[LogEntry]) -> Diagnosis:
     log = history(rows)
     if not len(log):
         raise KitError(f"No row has a reward or a loss, so there is nothing to judge. {FORMATS}")
@@ -134,10 +134,3 @@ def _notes(log: History) -> list[str]:
     if "loss" in log.series and np.nanmedian(np.abs(log.series["loss"])) < 0.2:
         notes.append(_LOSS)
     return notes
-
-
-_TEMPLATES = Environment(loader=PackageLoader("kit.diagnosis"), autoescape=True, trim_blocks=True)
-
-
-def _render(name: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(f"{name}.html.jinja").render(values)
