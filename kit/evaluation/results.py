@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
+from kit.evaluation.intervals import Interval, interval, paired_interval, verdict
 from kit.runs.folder import Run, existing
 from kit.templating import render
 from kit.types import KitError
@@ -16,17 +16,9 @@ from kit.types import KitError
 _STAGES = ("base", "sft", "grpo")
 
 
-def interval(values: Sequence[float]) -> dict[str, float]:
-    """Return a mean and Student's 95% interval. One value has no spread to give one."""
-    from scipy.special import stdtrit
-
-    mean, n = fmean(values), len(values)
-    half = float(stdtrit(n - 1, 0.975)) * stdev(values) / math.sqrt(n) if n > 1 else 0.0
-    return {"mean": mean, "low": mean - half, "high": mean + half}
-
-
-def _shown(figures: Mapping[str, float]) -> str:
-    return f"{figures['mean']:+.3f} [{figures['low']:+.3f}, {figures['high']:+.3f}]"
+def _shown(figures: Interval) -> str:
+    ends = "" if figures["low"] is None else f" [{figures['low']:+.3f}, {figures['high']:+.3f}]"
+    return f"{figures['mean']:+.3f}{ends}"
 
 
 @dataclass(frozen=True)
@@ -73,7 +65,7 @@ class Comparison:
         return [name for name in self.policies if name not in _STAGES]
 
     @property
-    def differences(self) -> dict[str, dict[str, float]]:
+    def differences(self) -> dict[str, Interval]:
         """Return paired differences, in which each problem is compared with itself."""
         names = list(self.policies)
         wanted = [("sft", "base"), *(("grpo", name) for name in ("base", "sft", *self._baselines))]
@@ -81,12 +73,7 @@ class Comparison:
         if not pairs and "base" not in names:
             pairs = [(name, names[0]) for name in names[1:]]
         return {
-            f"{a} - {b}": interval(
-                [
-                    x - y
-                    for x, y in zip(self.policies[a].scores, self.policies[b].scores, strict=True)
-                ]
-            )
+            f"{a} - {b}": paired_interval(self.policies[a].scores, self.policies[b].scores)
             for a, b in pairs
         }
 
@@ -109,11 +96,9 @@ class Comparison:
 
     def _notes(self) -> list[str]:
         count = len(next(iter(self.policies.values())).scores)
-        notes = [f"Paired over the same {count} problems:"] if self.differences else []
-        for name, figures in self.differences.items():
-            verdict = "better" if figures["low"] > 0 else "worse" if figures["high"] < 0 else ""
-            verdict = verdict if count > 1 else ""
-            notes.append(f"{name}: {_shown(figures)}, {verdict or 'no difference shown'}")
+        differences = self.differences
+        notes = [f"Paired over the same {count} problems:"] if differences else []
+        notes += [f"{name}: {_shown(gain)}, {verdict(gain)}" for name, gain in differences.items()]
         means = {name: result.mean for name, result in self.policies.items()}
         best = max(self._baselines, key=means.__getitem__, default=None)
         if best and means[best] > 0 and "grpo" in means:

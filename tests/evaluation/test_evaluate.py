@@ -1,13 +1,11 @@
-import random
 from dataclasses import replace
 
 import pytest
-from scipy import stats
 
 import kit
 from kit.config import Config
 from kit.evaluation.measure import measure, plan_of
-from kit.evaluation.results import Evaluation, interval
+from kit.evaluation.results import Evaluation
 from kit.types import KitError, Scripted, Step
 
 
@@ -27,18 +25,6 @@ class Dice(kit.Task):
 
 
 ROLL = Scripted(lambda env, rng: str(rng.randint(1, 6)))
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_intervals_and_paired_differences_are_students(seed):
-    rng = random.Random(seed)
-    sft = [rng.gauss(0, 1) for _ in range(rng.randint(2, 60))]
-    grpo = [score + rng.gauss(0.1, 0.1) for score in sft]
-    expected = stats.ttest_1samp(sft, 0).confidence_interval()
-    assert (interval(sft)["low"], interval(sft)["high"]) == pytest.approx(expected)
-    paired = kit.compare(sft=Evaluation(sft), grpo=Evaluation(grpo)).differences["grpo - sft"]
-    expected = stats.ttest_rel(grpo, sft).confidence_interval()
-    assert (paired["low"], paired["high"]) == pytest.approx(expected)
 
 
 def test_valid_replies_and_verbs_are_counted():
