@@ -19,7 +19,7 @@ BELOW, ABOVE = 0.3, 0.15  # shares of new problems from easier levels, and from 
 REVISIT = {"mistake": 0.15, "used": 0.25, "tied": 0.05}  # shares of all draws
 MEMORY = {"mistake": 64, "used": 128, "tied": 512}
 WARM = 8  # a shorter memory is revisited less, so that its few states aren't drilled
-TRIES = 4
+TRIES = 4  # new problems to draw, at most, in search of one that isn't known to tie
 
 
 class Curriculum:
@@ -60,6 +60,7 @@ class Curriculum:
 
     def draw_hard(self, count: int) -> list[tuple[Problem, tuple[str, ...]]]:
         """Like `draw`, but each level comes twice as often as the one below, evenly spread."""
+        # A count's lowest set bit is 1 half of the time, 2 a quarter of the time, and so on.
         places = (i % (2**self._levels - 1) + 1 for i in range(count))
         keys = [self._deal(self._levels - (place & -place).bit_length()) for place in places]
         return [(self._task.problem("train", level, i), lead_in) for level, i, lead_in in keys]
@@ -148,13 +149,10 @@ class Curriculum:
         index = shuffled(slot, self._size or 2**32, seed_of("pool", self._seed, level))
         if self._task.credit != "state":
             return level, index, ()
-        # A pool of states fixes their lead-ins too.
+        # With a fixed pool of states, a problem gets the same lead-in in every epoch.
         rng = random.Random(seed_of("lead-in", self._seed, level, index, 0 if share else epoch))
-        return (
-            level,
-            index,
-            tuple(self._task.lead_in(self._task.problem("train", level, index), rng)),
-        )
+        problem = self._task.problem("train", level, index)
+        return level, index, tuple(self._task.lead_in(problem, rng))
 
     def _remember(self, kind: str, key: Key) -> None:
         for other in ("mistake",) if kind == "mistake" else ("used", "tied"):

@@ -14,6 +14,8 @@ from typing import Any, Literal, Protocol
 
 Message = dict[str, str]
 
+SPLITS = ("train", "validation", "test")
+
 
 class KitError(Exception):
     """A mistake that the user can mend. The message names the cause and the fix."""

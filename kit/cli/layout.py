@@ -30,7 +30,7 @@ def layout(
     ] = None,
 ) -> None:
     """Score and draw your own pages, and have a policy improve them."""
-    found = reader.parse(reader.contents(file), file.name)
+    found = reader.parse(file, file.name)
     pages = found if isinstance(found, list) else [found]
     task = LayoutTask()
     policy = None if improve is None else _policy(improve, task)

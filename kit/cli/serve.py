@@ -8,14 +8,17 @@ from typing import Annotated
 
 import typer
 
+import kit
 from kit.types import KitError
 
 
 def serve(
     task: Annotated[str, typer.Option(help="A built-in task, or FILE.py:NAME.")] = "layout",
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
-    host: Annotated[str, typer.Option(help="The server asks for no password.")] = "127.0.0.1",
-    sessions: Annotated[int, typer.Option(help="Connections at once.")] = 256,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. There is no password.")
+    ] = "127.0.0.1",
+    sessions: Annotated[int, typer.Option(help="How many clients may connect at once.")] = 256,
     export: Annotated[
         Path | None, typer.Option(help="Don't serve: write the layout gym's OpenEnv package here.")
     ] = None,
@@ -23,16 +26,14 @@ def serve(
     """Serve a task as an OpenEnv environment, until Ctrl-C."""
     if export is not None:
         from kit.hub.bundle import wheel
-        from kit.tasks.openenv import package as openenv_package
+        from kit.tasks.layout import package
 
         if task != "layout":
             raise KitError("Only the layout gym can be exported. Leave out --task.")
-        openenv_package.export(export, wheel)
+        package.export(export, wheel)
         print(f"The OpenEnv package is in {export}.")
         return
 
-    from kit.tasks.openenv import server as openenv_server
-
-    with openenv_server.serve(task, port, host, sessions) as server, suppress(KeyboardInterrupt):
+    with kit.serve(task, port, host, sessions) as server, suppress(KeyboardInterrupt):
         print(f"Serving {task} at {server.url}", flush=True)
         server.wait()

@@ -5,19 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ipywidgets
 
-from kit.notebook import lanes
 from kit.notebook.html import render, widget_bundle
-from kit.notebook.lanes import Lane
+from kit.notebook.players import Player, opponents
 from kit.plots import in_notebook, publish
 from kit.runs.folder import existing
-from kit.tasks.layout.edits import VERBS, candidates
-from kit.tasks.layout.page import Page
-from kit.tasks.layout.reader import parse_pages, read_pages
-from kit.tasks.layout.task import LayoutTask
+from kit.tasks.load import DEFAULT_TASK, load_task
 from kit.types import KitError, Policy, Problem, Sampling, Task
 
 _MOST_PROBLEMS = 100_000
@@ -33,39 +30,34 @@ def playground(
     """Open the playground on a task's held-out problems (the layout gym's by default).
 
     With a model and its run, base, SFT and GRPO play side by side; with neither, the task's
-    baselines do. `pages` is a JSON file of your own layouts to start on.
+    baselines do. `pages` is a JSON file of your own problems, for a task that can read them.
     """
-    task = LayoutTask() if task is None else task
+    task = load_task(DEFAULT_TASK) if task is None else task
     if not isinstance(task, Task):
         raise KitError("The task comes first: kit.playground(task, policy, run).")
-    if pages is not None and not isinstance(task, LayoutTask):
-        raise KitError(f"`pages` is for the layout task, not for {task.name}. Leave it out.")
+    own = () if pages is None else task.read_problems(Path(pages), Path(pages).name)
     if not in_notebook():
         raise KitError("The playground needs a notebook. In a terminal, try python -m kit layout.")
     sampling = Sampling(task.max_new_tokens) if run is None else existing(run).config.sampling(task)
-    board = Playground(
-        task,
-        lanes.players(task, policy, run),
-        replace(sampling, temperature=0),
-        read_pages(os.fspath(pages)) if pages is not None else (),
-    )
+    board = Playground(task, opponents(task, policy, run), replace(sampling, temperature=0), own)
     bundle = widget_bundle(board.widget, "The playground. Run this cell to use it.")
     publish(bundle | {"text/html": board.cards.value})
 
 
 class Playground:
-    """The controls. `lanes[0]` is the user's."""
+    """The playground's controls. `players[0]` is the user."""
 
     def __init__(
         self,
         task: Task,
-        players: Mapping[str, Policy],
+        policies: Mapping[str, Policy],
         sampling: Sampling,
-        pages: Sequence[Page] = (),
+        own_problems: Sequence[Problem] = (),
     ) -> None:
-        self.task, self.players, self.sampling, self.pages = task, players, sampling, pages
-        self.lanes: list[Lane] = []
-        self._page: Page | None = None
+        self.task, self.policies, self.sampling = task, policies, sampling
+        self.own_problems = own_problems
+        self.players: list[Player] = []
+        self._menu: Mapping[str, Sequence[str]] = {}
 
         self.number = ipywidgets.BoundedIntText(
             1, min=1, max=self._count(), description="Problem", **_sized(135)
@@ -73,7 +65,7 @@ class Playground:
         self.level = ipywidgets.Dropdown(
             options=range(task.levels), description="Level", **_sized(100)
         )
-        self.verb = ipywidgets.Dropdown(options=list(VERBS), description="Your edit", **_sized(200))
+        self.heading = ipywidgets.Dropdown(description="Your edit", **_sized(200))
         self.choice = ipywidgets.Dropdown(**_sized(220))
         self.reply = ipywidgets.Text(placeholder="or type a reply", **_sized(260))
         self.upload = ipywidgets.FileUpload(accept=".json", description="Your pages")
@@ -85,28 +77,29 @@ class Playground:
             "Restart": self._restart,
             "Apply": self._apply,
             "Undo": self._undo,
-            "Load": lambda: self._load(parse_pages(self.pasted.value, "The pasted text")),
+            "Load": lambda: self._load(task.read_problems(self.pasted.value, "The pasted text")),
             "Task's problems": lambda: self._load(()),
         }
         self.buttons = {name: self._button(name, action) for name, action in actions.items()}
         step, finish, restart, apply, undo, load, own = self.buttons.values()
         step.button_style = apply.button_style = "primary"
 
-        top = [self.number, *[self.level] * (task.levels > 1), *[step, finish] * bool(players)]
+        self._restart()
+        self._show()
+        top = [self.number, *[self.level] * (task.levels > 1), *[step, finish] * bool(policies)]
         rows = [[*top, restart], [self.reply, apply, undo]]
-        if isinstance(task, LayoutTask):
-            rows[1][:0] = [self.verb, self.choice]
-            rows.append([self.upload, self.pasted, load, own])
+        if self._menu:
+            rows[1][:0] = [self.heading, self.choice]
         else:
             self.reply.placeholder = "Your reply"
+        if task.example_problem:
+            rows.append([self.upload, self.pasted, load, own])
         boxes = [ipywidgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
         self.widget = ipywidgets.VBox([*boxes, self.message, self.cards])
 
-        self._restart()
-        self._show()
         for control in (self.number, self.level):
             control.observe(self._handler(self._restart), "value")
-        self.verb.observe(lambda change: self._offer_edits(), "value")
+        self.heading.observe(lambda change: self._offer_replies(), "value")
         self.upload.observe(self._handler(self._uploaded), "value")
 
     def _button(self, name: str, action: Callable[[], None]) -> Any:
@@ -120,31 +113,31 @@ class Playground:
             try:
                 action()
                 self._show()
-            except Exception as error:  # A callback's traceback goes where nobody looks.
+            except Exception as error:  # Jupyter hides the traceback of a widget's callback.
                 text = str(error) if isinstance(error, KitError) else repr(error)
                 self.message.value = render("message", text=text, error=True)
 
         return handle
 
     def _count(self) -> int:
-        return len(self.pages) or self.task.size("test") or _MOST_PROBLEMS
+        return len(self.own_problems) or self.task.size("test") or _MOST_PROBLEMS
 
     def _problem(self) -> Problem:
         index = self.number.value - 1
-        if self.pages:
-            return LayoutTask.problem_of(self.pages[index], self.level.value)
+        if self.own_problems:
+            return replace(self.own_problems[index], level=self.level.value)
         return self.task.problem("test", self.level.value, index)
 
     def _restart(self) -> None:
         problem = self._problem()
-        others = [Lane(name, problem, policy) for name, policy in self.players.items()]
-        self.lanes = [Lane("You", problem), *others]
+        named = [("You", None), *self.policies.items()]
+        self.players = [Player(name, self.task, problem, policy) for name, policy in named]
 
     def _step(self) -> None:
-        self.lanes[1:] = [lanes.advance(self.task, lane, self.sampling) for lane in self.lanes[1:]]
+        self.players[1:] = [player.after_turn(self.sampling) for player in self.players[1:]]
 
     def _finish(self) -> None:
-        while not all(lanes.is_over(self.task, lane) for lane in self.lanes[1:]):
+        while not all(player.done for player in self.players[1:]):
             self._step()
             self._show("Working…")
 
@@ -152,46 +145,51 @@ class Playground:
         typed = self.reply.value or self.choice.value
         if not typed:
             raise KitError("Type a reply first.")
-        self.lanes[0] = lanes.advance(self.task, self.lanes[0], self.sampling, typed)
+        self.players[0] = self.players[0].after_turn(self.sampling, typed)
         self.reply.value = ""
 
     def _undo(self) -> None:
-        self.lanes[0] = replace(self.lanes[0], turns=self.lanes[0].turns[:-1])
+        self.players[0] = replace(self.players[0], turns=self.players[0].turns[:-1])
 
     def _uploaded(self) -> None:
         files = self.upload.value
         if isinstance(files, dict):  # ipywidgets 7
             files = [{"name": name, "content": file["content"]} for name, file in files.items()]
         if files:
-            self._load(parse_pages(bytes(files[-1]["content"]), files[-1]["name"]))
+            self._load(self.task.read_problems(bytes(files[-1]["content"]), files[-1]["name"]))
 
-    def _load(self, pages: Sequence[Page]) -> None:
-        self.pages = pages
+    def _load(self, problems: Sequence[Problem]) -> None:
+        self.own_problems = problems
         self.number.value, self.number.max = 1, self._count()
         self._restart()
 
-    def _offer_edits(self) -> None:
-        edits = tuple(map(str, candidates(self._page, self.verb.value))) if self._page else ()
-        if edits != self.choice.options:
-            self.choice.options = edits
-            self.choice.value = edits[0] if edits else None
+    def _offer_replies(self) -> None:
+        _offer(self.heading, tuple(self._menu))
+        _offer(self.choice, tuple(self._menu.get(self.heading.value, ())))
 
     def _show(self, message: str = "") -> None:
-        shown = [lanes.describe(self.task, lane) for lane in self.lanes]
-        self.cards.value = render("lanes", lanes=shown)
-        self._page = shown[0]["layout"] and shown[0]["layout"]["page"]
-        self._offer_edits()
-        self.buttons["Apply"].disabled = shown[0]["done"]
-        self.buttons["Undo"].disabled = not shown[0]["turns"]
-        self.buttons["Task's problems"].disabled = not self.pages
+        yours, *others = cards = [player.card() for player in self.players]
+        self.cards.value = render("players", players=cards)
+        self._menu = yours["menu"]
+        self._offer_replies()
+        self.buttons["Apply"].disabled = yours["done"]
+        self.buttons["Undo"].disabled = not yours["turns"]
+        self.buttons["Task's problems"].disabled = not self.own_problems
         for name in ("Step", "Play to the end"):
-            self.buttons[name].disabled = all(lane["done"] for lane in shown[1:])
+            self.buttons[name].disabled = all(card["done"] for card in others)
         where = f"Held-out problem {self.number.value}"
-        if self.pages:
-            name = self.pages[self.number.value - 1].name
-            where = f"Your page {self.number.value} of {len(self.pages)}: {name}"
+        if self.own_problems:
+            name = self._problem().data.get("name", "unnamed")
+            where = f"Your page {self.number.value} of {len(self.own_problems)}: {name}"
         text = message or f"{where}. Beside each name: its {self.task.score_name} so far."
         self.message.value = render("message", text=text, error=False)
+
+
+def _offer(dropdown: Any, options: tuple[str, ...]) -> None:
+    """Set a dropdown's options, and keep the user's choice if they are the same as before."""
+    if options != dropdown.options:
+        dropdown.options = options
+        dropdown.value = options[0] if options else None
 
 
 def _sized(pixels: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import html
 import json
 import math
 import numbers
@@ -20,9 +19,9 @@ from typing import Any
 from kit.rollout import State, messages_of, started, take_turn, text_of
 from kit.tasks.load import load_task
 from kit.tasks.mixture import Mixture
-from kit.types import Env, KitError, Message, Problem, Query, Reply, Task, Turn
+from kit.templating import render
+from kit.types import SPLITS, Env, KitError, Message, Problem, Query, Reply, Task, Turn
 
-SPLITS = ("train", "validation", "test")
 ODD_REPLIES = ("", "I am not sure.", "-1.5e9", "²½ 你好 {x} <b>\n", "7 " * 300)
 PLAYED = 3  # problems of each level that are played to the end, in each way
 
@@ -41,12 +40,9 @@ class TaskCheck:
         return "\n".join([f"The task `{self.task}` passed.", *lines])
 
     def _repr_html_(self) -> str:
-        cell = '<td style="text-align:left">{}</td>'.format
-        rows = "".join(
-            f"<tr>{cell(f'✓ {name}')}{cell(html.escape(found))}</tr>"
-            for name, found in self.checks.items()
-        )
-        return f"<p>The task <b>{html.escape(self.task)}</b> passed.</p><table>{rows}</table>"
+        summary = [f"The task {self.task} passed."]
+        rows = [(f"✓ {name}", found) for name, found in self.checks.items()]
+        return render("tasks/templates/table.html", summary=summary, header=(), rows=rows)
 
 
 def check_task(task: Any, problems: int = 100) -> TaskCheck:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import json
 import os
 from collections.abc import Callable, Mapping
+from pkgutil import resolve_name
 from typing import Any
 
 from kit.rewards.source import fingerprint, load_object
+from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.presets import PRESETS
 from kit.tasks.data.tables import MissingData
 from kit.tasks.mixture import Mixture
@@ -67,12 +68,12 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
     if isinstance(source, str):
         prefix, colon, rest = source.partition(":")
         if source in BUILT_IN:
-            return _make(_find(BUILT_IN[source]), source, (), options)
+            return _make(resolve_name(BUILT_IN[source]), source, (), options)
         if source.lower() in PRESETS:
             name, preset = PRESETS[source.lower()]
             return _build(name, {**preset, **options})
         if colon and prefix in PREFIXED:
-            return _make(_find(PREFIXED[prefix]), prefix, (rest,), options)
+            return _make(resolve_name(PREFIXED[prefix]), prefix, (rest,), options)
         if source.endswith(".py") or source.rpartition(":")[0].endswith(".py"):
             found = load_object(source)
             if not _is_task(found):
@@ -89,7 +90,7 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
         return source
     if _is_task(source):
         return _make(source, source.__name__, (), options)
-    return _make(_find("kit.tasks.data.dataset:DatasetTask"), "A dataset", (source,), options)
+    return _make(DatasetTask, "A dataset", (source,), options)
 
 
 def _is_task(value: object) -> bool:
@@ -102,11 +103,6 @@ def _is_json(options: Mapping[str, Any]) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _find(target: str) -> Any:
-    module, _, name = target.partition(":")
-    return getattr(importlib.import_module(module), name)
 
 
 def _make(

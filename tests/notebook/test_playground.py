@@ -1,23 +1,24 @@
 import pytest
 
 import kit
-from kit.notebook.lanes import players
+from kit.notebook.players import opponents
 from kit.notebook.playground import Playground
-from kit.types import Sampling, Scripted
+from kit.tasks.guess import GuessTask
+from kit.types import Sampling, Scorecard, Scripted
 
 
 def opened(task, policy=None, run=None):
-    return Playground(task, players(task, policy, run), Sampling(12, temperature=0))
+    return Playground(task, opponents(task, policy, run), Sampling(12, temperature=0))
 
 
 def test_baselines_play_the_same_problem_and_another_problem_starts_afresh():
     board = opened(kit.load_task("layout"))
     board.buttons["Play to the end"].click()
-    played = {lane.name: [turn.reply.text for turn in lane.turns] for lane in board.lanes}
+    played = {player.name: [turn.reply.text for turn in player.turns] for player in board.players}
     assert played["You"] == [] and played["nothing"] == ["finalize"] and len(played["greedy"]) > 1
     assert board.buttons["Step"].disabled
     board.number.value = 5
-    assert {(lane.problem.index, lane.turns) for lane in board.lanes} == {(4, ())}
+    assert {(player.problem.index, player.turns) for player in board.players} == {(4, ())}
 
 
 def test_a_typed_reply_that_is_refused_says_why():
@@ -31,7 +32,7 @@ def test_a_repeated_reply_is_shown_once_with_its_count():
     board = opened(kit.load_task("layout"), Scripted(lambda env, rng: "no idea"))
     board.buttons["Play to the end"].click()
     assert board.cards.value.count("no idea") == 1
-    assert f"×{len(board.lanes[1].turns)}" in board.cards.value
+    assert f"×{len(board.players[1].turns)}" in board.cards.value
 
 
 def test_a_text_task_is_scored_by_its_rewards():
@@ -42,6 +43,20 @@ def test_a_text_task_is_scored_by_its_rewards():
     board.buttons["Step"].click()
     yours, models = board.cards.value.split('class="kit-card"')[1:]
     assert "+1.000" in yours and "+0.000" in models
+
+
+def test_any_task_can_offer_a_menu_and_a_scorecard():
+    class Rated(GuessTask):
+        def reply_menu(self, env):
+            return {"digits": [str(digit) for digit in env.digits]}
+
+        def scorecard(self, env):
+            return Scorecard(0.25, {"luck": 0.5}, f"hint: {env.hint}", "", 1)
+
+    board = opened(Rated(), {})
+    board.choice.value = str(board.players[0].problem.data["secret"])
+    board.buttons["Apply"].click()
+    assert "Critic: hint: Right." in board.cards.value and "0.250" in board.cards.value
 
 
 def test_a_policy_that_fails_is_reported_in_the_playground():
@@ -55,15 +70,17 @@ def test_mistakes_name_their_cause(tmp_path):
         kit.playground()
     with pytest.raises(kit.KitError, match="task comes first"):
         kit.playground(Scripted(lambda env, rng: ""))
+    with pytest.raises(kit.KitError, match="can't read problems of your own"):
+        kit.playground(GuessTask(), pages="pages.json")
     with pytest.raises(kit.KitError, match="also pass its model"):
-        players(kit.load_task("layout"), None, tmp_path)
+        opponents(kit.load_task("layout"), None, tmp_path)
 
 
 def test_each_stage_of_a_run_plays_as_it_did_when_evaluated(trained_run):
     board = opened(kit.load_task("layout"), kit.load_model(trained_run), trained_run)
     board.buttons["Step"].click()
-    assert [lane.name for lane in board.lanes] == ["You", "Base", "SFT", "GRPO"]
-    replies = [lane.turns[0].reply.text for lane in board.lanes[1:]]
+    assert [player.name for player in board.players] == ["You", "Base", "SFT", "GRPO"]
+    replies = [player.turns[0].reply.text for player in board.players[1:]]
     saved = [kit.Run(trained_run).episodes(name)[0] for name in ("base", "sft", "grpo")]
     assert replies == [episode["turns"][0]["reply"] for episode in saved]
     assert replies[0] != replies[1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import html
 import json
 import warnings
 from collections import Counter
@@ -14,9 +13,11 @@ from typing import Any
 from kit import rewards
 from kit.rewards.answers import gold
 from kit.tasks.data.columns import Template, fields_of
-from kit.tasks.data.rows import Recipe, build_row, cell_text, choose_recipe, prompt_text, split_rows
-from kit.tasks.data.tables import Row, read_table
+from kit.tasks.data.records import ColumnMap, build_record, cell_text, map_columns, prompt_text
+from kit.tasks.data.splits import split_rows
+from kit.tasks.data.tables import Record, read_table
 from kit.tasks.questions import QuestionTask, check_reply
+from kit.templating import render
 from kit.types import KitError, Policy, Problem, Reward, Scripted
 
 LONG_PROMPT_CHARS = 4000
@@ -39,12 +40,12 @@ def _listed(numbers: Sequence[int]) -> str:
 
 
 def _build(
-    rows: Sequence[Row], recipe: Recipe, name: str, limit: int | None
-) -> tuple[list[Row], list[str]]:
+    rows: Sequence[Record], column_map: ColumnMap, name: str, limit: int | None
+) -> tuple[list[Record], list[str]]:
     """Return the usable rows, and a warning for each kind of doubtful one."""
     kept, empty, long, unanswered = [], [], [], []
     for number, raw in enumerate(rows, 1):
-        row = build_row(raw, recipe, f"{name}, row {number},")
+        row = build_record(raw, column_map, f"{name}, row {number},")
         if row is None:
             if any(cell_text(value).strip() for value in raw.values()):
                 empty.append(number)
@@ -118,9 +119,9 @@ class DatasetTask(QuestionTask):
             raise KitError(f"{table.name} has no rows. Give each problem a row, below the header.")
         self.name = table.name if isinstance(source, str) else "dataset"
         self.system, self.reply = system, check_reply(reply)
-        self.recipe = choose_recipe(table, prompt, answer, columns or {})
-        rows, doubts = _build(table.rows, self.recipe, table.name, max_prompt_chars)
-        given, more = _build(table.held_out, self.recipe, table.name, max_prompt_chars)
+        self.column_map = map_columns(table, prompt, answer, columns or {})
+        rows, doubts = _build(table.rows, self.column_map, table.name, max_prompt_chars)
+        given, more = _build(table.held_out, self.column_map, table.name, max_prompt_chars)
         doubts += [f"In the test split: {doubt}" for doubt in more]
         if not rows:
             raise KitError(f"{table.name} has no row with a usable prompt. {' '.join(doubts)}")
@@ -165,9 +166,12 @@ class DatasetTask(QuestionTask):
         reply = self.phrase(self._commonest or None, worked=False)
         return {"commonest": Scripted(lambda env, rng: reply)} if reply else {}
 
-    def as_read(self) -> list[Row]:
+    def as_read(self) -> list[Record]:
         """Return the rows in their source's order, less the columns copied to prompt and answer."""
-        copied = {self.recipe.answer, *(self.recipe.prompt if len(self.recipe.prompt) == 1 else ())}
+        copied = {
+            self.column_map.answer,
+            *(self.column_map.prompt if len(self.column_map.prompt) == 1 else ()),
+        }
         copied -= {"prompt", "answer"}
         return [{k: v for k, v in row.items() if k not in copied} for row in self.rows]
 
@@ -176,7 +180,7 @@ class DatasetTask(QuestionTask):
         return [
             f"{self.name}: {len(self.rows):,} rows; {train:,} to train on, {validation:,} to "
             f"validate and {test:,} held out.",
-            f"{self.recipe} Rewards can name: {', '.join(self.rows[0])}.",
+            f"{self.column_map} Rewards can name: {', '.join(self.rows[0])}.",
             *self.notes,
         ]
 
@@ -198,11 +202,7 @@ class DatasetTask(QuestionTask):
         return self.describe()
 
     def _repr_html_(self) -> str:
-        style = 'style="text-align:left;white-space:pre-wrap;vertical-align:top;padding:3px 10px"'
-        rows = "".join(
-            "<tr>" + "".join(f"<{tag} {style}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
-            for tag, cells in [("th", ("prompt", "answer")), *(("td", r) for r in self._shown(5))]
+        header, rows = ("prompt", "answer"), self._shown(5)
+        return render(
+            "tasks/templates/table.html", summary=self._summary(), header=header, rows=rows
         )
-        summary = "<br>".join(map(html.escape, self._summary()))
-        body = f"<p>{summary}</p><table>{rows}</table>"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

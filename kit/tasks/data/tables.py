@@ -17,7 +17,7 @@ MAX_BYTES = 512 * 2**20
 MAX_ROWS = 2_000_000
 FORMATS = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
 
-Row = dict[str, Any]
+Record = dict[str, Any]
 
 
 class MissingData(KitError):
@@ -29,18 +29,18 @@ class Table:
     """Rows as read. `held_out` is the source's own test split, where it has one."""
 
     name: str
-    rows: list[Row]
-    held_out: list[Row] = field(default_factory=list)
+    rows: list[Record]
+    held_out: list[Record] = field(default_factory=list)
     notes: Sequence[str] = ()
 
 
-class Typed(float):
+class SpelledFloat(float):
     """A JSON number that remembers its spelling, so that the answer 1.10 stays 1.10."""
 
     text: str
 
     @classmethod
-    def of(cls, text: str) -> Typed:
+    def of(cls, text: str) -> SpelledFloat:
         number = cls(text)
         number.text = text
         return number
@@ -51,7 +51,7 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    if type(value) in (float, Typed):
+    if type(value) in (float, SpelledFloat):
         return value
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
@@ -65,7 +65,7 @@ def _check_count(count: int, name: str) -> None:
         raise KitError(f"{name} has {count:,} rows; the limit is {MAX_ROWS:,}. Load a part of it.")
 
 
-def _rows(items: Any, name: str) -> list[Row]:
+def _rows(items: Any, name: str) -> list[Record]:
     _check_count(len(items), name)
     if hasattr(items, "to_list"):
         items = items.with_format(None).to_list()
@@ -134,7 +134,7 @@ def _from_memory(data: Any, name: str) -> Table:
 
 def _json_values(text: str, name: str) -> Any:
     """Read one JSON value, or several in a row as JSON Lines holds them."""
-    decode, gap = json.JSONDecoder(parse_float=Typed.of).raw_decode, re.compile(r"\s*")
+    decode, gap = json.JSONDecoder(parse_float=SpelledFloat.of).raw_decode, re.compile(r"\s*")
     values, at = [], 0
     try:
         while (space := gap.match(text, at)) and space.end() < len(text):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 # An element's side is the edge that it is aligned by, as a share of its width.
 SIDES = {"left": 0.0, "center": 0.5, "right": 1.0}
@@ -214,26 +213,6 @@ class Page:
         """Return the page with these elements in place of their namesakes."""
         new = {element.id: element for element in elements}
         return replace(self, elements=tuple(new.get(old.id, old) for old in self.elements))
-
-
-def dumps(page: Page) -> str:
-    """Return all of a page as JSON, which `loads` reads back."""
-    return json.dumps(asdict(page))
-
-
-def loads(text: str) -> Page:
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-    def build(fields: dict[str, Any]) -> Any:
-        fields = {key: frozen(value) for key, value in fields.items()}
-        if "box" in fields:
-            fields["box"] = Box(*fields["box"])
-        kinds = {"box": Element, "region": Place, "places": Brief, "paper": Look, "elements": Page}
-        return next(kinds[key] for key in kinds if key in fields)(**fields)
-
-    page: Page = json.loads(text, object_hook=build)
-    return page
 
 
 def offset_from_line(page: Page, element: Element, side: str | None) -> float:

@@ -60,28 +60,20 @@ _SHAPE = (
 )
 
 
-def read_pages(path: str | Path) -> list[Page]:
-    """Return the pages of a JSON file, which holds one page or a list."""
-    return parse_pages(contents(path), Path(path).name)
-
-
-def parse_pages(data: bytes | str, source: str = "The layout") -> list[Page]:
-    """Return the pages in JSON text. Errors call it `source`."""
+def parse_pages(data: Path | bytes | str, source: str = "The layout") -> list[Page]:
+    """Return the pages in a JSON file, or in JSON text. Errors call the input `source`."""
     found = parse(data, source)
     return found if isinstance(found, list) else [found]
 
 
-def contents(path: str | Path) -> bytes:
-    """Return as much of a file as `parse` needs, to read it or to refuse its size."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            return file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise KitError(f"Can't read {path}: {error.strerror}. Give a JSON file's path.") from None
-
-
-def parse(data: bytes | str, source: str) -> Page | list[Page]:
+def parse(data: Path | bytes | str, source: str) -> Page | list[Page]:
     """Return one page or a list, whichever the JSON holds."""
+    if isinstance(data, Path):
+        try:
+            with data.expanduser().open("rb") as file:
+                data = file.read(MOST_BYTES + 1)
+        except OSError as error:
+            raise KitError(f"Can't read {data!s}: {error.strerror}. Give a JSON file.") from None
     if len(data) > MOST_BYTES:
         raise KitError(f"{source} is over {MOST_BYTES // 10**6} MB. Split it into smaller files.")
     try:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from kit.tasks.layout.edits import FINALIZE, VERBS, Edit, candidates
 from kit.tasks.layout.env import MOST_EDITS, REWARDS, LayoutEnv
 from kit.tasks.layout.expert import expert_edit, guess
 from kit.tasks.layout.flaws import FLAWS_AT_LEVEL, flawed_page
-from kit.tasks.layout.page import Page, dumps, loads
-from kit.tasks.layout.reader import EXAMPLE, contents, parse_pages
+from kit.tasks.layout.page import Page
+from kit.tasks.layout.reader import EXAMPLE, parse_pages
 from kit.tasks.layout.search import greedy_edit, random_edit
 from kit.tasks.layout.svg import draw
 from kit.tasks.layout.templates import FAMILIES
-from kit.types import Episode, KitError, Policy, Problem, Reward, Scorecard, Scripted, Task
+from kit.types import SPLITS, Episode, KitError, Policy, Problem, Reward, Scorecard, Scripted, Task
 
-_SPLITS = ("train", "validation", "test", "unseen")
+_PAGE = TypeAdapter(Page)
+_SPLITS = (*SPLITS, "unseen")
 _FAMILIES_AT_LEVEL = (("poster",), ("poster", "cover"), tuple(FAMILIES), tuple(FAMILIES))
 _CHANGING_VERBS = [verb for verb in VERBS if verb != "finalize"]
 _GUESSES = 0.7  # of a lead-in's placings, so that training sees pages after edits that did nothing
@@ -89,13 +93,14 @@ class LayoutTask(Task):
     @staticmethod
     def problem_of(page: Page, level: int = 0) -> Problem:
         """Return a problem that starts on a given page. `level` picks the style of prompt."""
-        return Problem("own", level, 0, {"page": dumps(page), "name": page.name})
+        return Problem("own", level, 0, {"page": asdict(page), "name": page.name})
 
     def start(self, problem: Problem) -> LayoutEnv:
         if "page" in problem.data:
-            return LayoutEnv(loads(problem.data["page"]), problem.level, self.reward)
-        unseen = problem.split == "unseen"
-        page = flawed_page(problem.data["family"], problem.level, problem.seed, unseen)
+            page = _PAGE.validate_python(problem.data["page"])
+        else:
+            unseen = problem.split == "unseen"
+            page = flawed_page(problem.data["family"], problem.level, problem.seed, unseen)
         return LayoutEnv(page, problem.level, self.reward)
 
     def lead_in(self, problem: Problem, rng: random.Random) -> list[str]:
@@ -161,8 +166,7 @@ class LayoutTask(Task):
         return {verb: [str(edit) for edit in candidates(env.page, verb)] for verb in VERBS}
 
     def read_problems(self, data: Path | bytes | str, source: str, level: int = 0) -> list[Problem]:
-        pages = parse_pages(contents(data) if isinstance(data, Path) else data, source)
-        return [self.problem_of(page, level) for page in pages]
+        return [self.problem_of(page, level) for page in parse_pages(data, source)]
 
 
 def _expert(env: LayoutEnv, rng: random.Random) -> Edit:

@@ -10,10 +10,9 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from kit.rollout import State, messages_of, started, text_of
-from kit.tasks.check import SPLITS
 from kit.tasks.load import load_task
 from kit.tasks.openenv.sessions import MISSING_EXTRA
-from kit.types import Env, KitError, Message, Problem, Step, Task
+from kit.types import SPLITS, Env, KitError, Message, Problem, Step, Task
 
 try:
     import uvicorn

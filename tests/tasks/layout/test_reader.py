@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kit.tasks.layout.env import LayoutEnv
 from kit.tasks.layout.generate import good_page
 from kit.tasks.layout.metrics import assess
-from kit.tasks.layout.reader import MOST_BYTES, boxes_of, parse_pages, read_pages
+from kit.tasks.layout.reader import MOST_BYTES, boxes_of, parse_pages
 from kit.tasks.layout.search import random_edit
 from kit.tasks.layout.svg import draw
 from kit.tasks.layout.task import LayoutTask
@@ -65,7 +65,7 @@ def ranked_above_jitter(pages, reach):
 @pytest.mark.skipif(not REAL.exists(), reason="needs the PubLayNet samples")
 @pytest.mark.parametrize("reach", [0.01, 0.02, 0.05])
 def test_real_pages_rank_above_jittered_copies(reach):
-    share = ranked_above_jitter(read_pages(REAL), reach)
+    share = ranked_above_jitter(parse_pages(REAL), reach)
     print(f"Jitter of up to {reach:.0%}: the original ranks higher in {share:.1%}")
     assert share >= 0.9
 

@@ -1,0 +1,129 @@
+"""Turn the rows of a table into records that have a `prompt` and an `answer`."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kit.rollout import text_of
+from kit.tasks.data.columns import (
+    Template,
+    bind,
+    fields_of,
+    fill,
+    find,
+    guess_answer,
+    guess_prompt,
+    messages_in,
+    named,
+    value_at,
+)
+from kit.tasks.data.tables import Record, SpelledFloat, Table
+from kit.types import KitError, Message
+
+
+def cell_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return value.text if isinstance(value, SpelledFloat) else json.dumps(value, ensure_ascii=False)
+
+
+def prompt_text(row: Mapping[str, Any]) -> str:
+    prompt = row["prompt"]
+    return prompt if isinstance(prompt, str) else text_of(prompt)
+
+
+@dataclass(frozen=True)
+class ColumnMap:
+    """Which columns of a table make the prompt, the answer and the system message."""
+
+    prompt: Sequence[str]
+    answer: str
+    template: Template | None
+    fields: Mapping[str, str]  # each field of the template, and the column that fills it
+    aliases: Mapping[str, str]  # each extra name that rewards may use, and its column
+    system: str
+
+    def __str__(self) -> str:
+        return f"Prompt: {' + '.join(self.prompt)}. Answer: {self.answer or 'none'}."
+
+
+def map_columns(
+    table: Table, prompt: Template | None, answer: str | None, aliases: Mapping[str, str]
+) -> ColumnMap:
+    """Follow what the user said, and go by the usual names for the rest."""
+    columns = list(dict.fromkeys(name for row in table.rows for name in row))
+    source, first = table.name, table.rows[0]
+    aliases = dict(aliases)
+    prompt = prompt or aliases.pop("prompt", None)
+    answer = aliases.pop("answer", None) if answer is None else answer
+    if not prompt and columns in (["column1"], ["column1", "column2"]):
+        lengths = [sum(len(cell_text(row.get(name))) for row in table.rows) for name in columns]
+        if lengths[0] == max(lengths):
+            prompt = "column1"
+            answer = "".join(columns[1:]) if answer is None else answer
+    if prompt and not isinstance(prompt, str):
+        prompt = messages_in(list(prompt), "The prompt template")
+        if prompt is None:
+            raise KitError('`prompt` must be a column, a template such as "{A} {B}", or messages.')
+    template, fields = None, {}
+    if answer:
+        answer = find(answer, columns, source)
+    if not prompt:
+        used = guess_prompt([name for name in columns if name != answer], source)
+    elif isinstance(prompt, str) and (prompt in columns or not fields_of(prompt)):
+        used = [find(prompt, columns, source)]
+    else:
+        template, fields = prompt, bind(prompt, columns, source)
+        if not (used := list(fields.values())):
+            raise KitError(f"The prompt template names none of: {', '.join(columns)}.")
+    rest = [name for name in columns if name not in used]
+    if answer is None:
+        answer = guess_answer(rest, first, source)
+    known = list(dict.fromkeys([*columns, "prompt", "answer"]))
+    aliases = {new: find(old, known, source) for new, old in aliases.items()}
+    system = next(iter(named(rest, ["system", "system_prompt"])), "")
+    return ColumnMap(used, answer, template, fields, aliases, system)
+
+
+def _prompt(row: Record, column_map: ColumnMap, where: str) -> str | list[Message]:
+    cells = [value_at(row, column) for column in column_map.prompt]
+    if column_map.template is None and len(cells) == 1:
+        if messages := messages_in(cells[0], where):
+            return messages
+        if cells[0] and isinstance(cells[0], list | dict):
+            raise KitError(
+                f"{where} has the prompt {reprlib.repr(cells[0])}. Give text or chat messages, "
+                f'or name a field of it, as prompt="{column_map.prompt[0]}.FIELD".'
+            )
+    texts = [cell_text(cell).strip() for cell in cells]
+    if column_map.template is None or not any(texts):
+        return "\n".join(filter(None, texts))
+    values = dict(zip(column_map.fields, texts, strict=True))
+    if isinstance(column_map.template, str):
+        return fill(column_map.template, values)
+    return [{**m, "content": fill(m["content"], values)} for m in column_map.template]
+
+
+def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | None:
+    """Return the row with its `prompt` and `answer`, or None if it has no prompt."""
+    prompt = _prompt(row, column_map, where)
+    answer = value_at(row, column_map.answer) if column_map.answer else None
+    if isinstance(answer, list) and answer and isinstance(answer[-1], dict):
+        answer = answer[-1].get("content", answer)
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        # A conversation for fine-tuning ends with the reply, which the model must not be shown.
+        answer = prompt[-1]["content"] if answer is None else answer
+        prompt = prompt[:-1]
+    if not prompt:
+        return None
+    if isinstance(prompt, str) and (system := cell_text(row.get(column_map.system))):
+        prompt = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    if not isinstance(answer, list | dict):
+        answer = cell_text(answer).strip() or None
+    built = {"prompt": prompt, "answer": answer}
+    built |= {name: value for name, value in row.items() if name not in built}
+    return built | {new: value_at(built, old) for new, old in column_map.aliases.items()}
