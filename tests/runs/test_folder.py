@@ -1,45 +1,9 @@
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 
 import kit
-from kit.runs import checkpoints, files, stages
+from kit.runs import files
 from kit.runs.folder import existing
 from kit.types import KitError
-
-SAVED = Path(__file__).with_name("format-1")
-
-
-def test_a_run_saved_in_format_1_opens_whole():
-    run = kit.Run(SAVED)
-    assert (run.info["format"], run.config.steps) == (1, 2)
-    assert [(r["stage"], r["step"]) for r in run.metrics()] == [
-        ("sft", 1),
-        ("grpo", 1),
-        ("grpo", 2),
-    ]
-    assert len(run.samples()) == 4 and run.episodes("grpo")[0]["turns"]
-    assert {"base", "sft", "grpo"} <= kit.compare(run).policies.keys()
-    assert stages.reached(SAVED, "sft") and checkpoints.damage(SAVED / "adapter") is None
-
-
-def test_a_run_saved_in_format_1_trains_on(tmp_path, capsys):
-    from kit import api
-    from kit.bench.workload import noise
-    from tests import tiny
-
-    folder = shutil.copytree(SAVED, tmp_path / "run")
-    model = tiny.build(tmp_path / "model", like=folder / "adapter")
-    info = kit.Run(folder).info
-    info["model"]["name"] = str(model)
-    info["config"]["steps"] = 3
-    (folder / "run.json").write_text(json.dumps(info))
-    run = kit.Run(folder, on_change="continue")
-    api.train(kit.load_task("guess"), run, rewards=[noise], backend="transformers")
-    assert "Resuming GRPO after step 2 of 3" in capsys.readouterr().out
-    assert run.metrics()[:3] == kit.Run(SAVED).metrics() and len(run.metrics()) == 4
 
 
 def test_a_newer_format_and_a_folder_without_a_run_are_explained(tmp_path):

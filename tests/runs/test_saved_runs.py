@@ -1,0 +1,46 @@
+"""Runs that earlier releases saved open whole and train on.
+
+The folders in saved/format-1 were written by release 0.1.0, from inside saved/, with
+
+    python -m kit train --model /tmp/tiny-model --backend transformers --lora-rank 1 --steps 2
+        --groups 2 --group-size 2 --warmup-steps 0 --warm-start-steps 1 --warm-start-batch 1
+        --max-new-tokens 2 --eval-episodes 2 --validate-every 2 --validation-episodes 1
+
+and the arguments in RUNS.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import kit
+from kit.runs import checkpoints, stages
+
+SAVED = Path(__file__).with_name("saved")
+RUNS = {"data": "--task sums.csv --reward mine.py:varied", "game": "--task mine.py:Game"}
+
+
+@pytest.mark.parametrize("folder", ["format-1/data"])
+def test_a_saved_run_opens_whole(folder):
+    run = kit.Run(SAVED / folder)
+    assert (run.config.steps, run.config.group_size, run.record.model.lora_rank) == (2, 2, 1)
+    assert [reward.name for reward in run.record.rewards] == ["varied"]
+    steps = [(row["stage"], row["step"]) for row in run.metrics()]
+    assert steps == [("sft", 1), ("grpo", 1), ("grpo", 2)]
+    assert len(run.samples()) == 4 and run.episodes("grpo")[0]["turns"]
+    assert list(kit.compare(run).policies) == ["base", "sft", "grpo", "commonest"]
+    assert stages.reached(run.path, "sft") and checkpoints.damage(run.path / "adapter") is None
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_saved_run_trains_on_with_no_change_reported(name, command, tmp_path, tiny_model):
+    shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True)
+    run = kit.Run(f"format-1/{name}")
+    record = run.path / "run.json"
+    record.write_text(record.read_text().replace("/tmp/tiny-model", str(tiny_model)))
+    before = run.metrics()
+    arguments = f"{RUNS[name]} --out {run.path} --steps 3 --backend transformers"
+    code, output = command("train", *arguments.split())
+    assert code == 0 and "after step 2 of 3" in output
+    assert run.metrics()[:-1] == before and run.record.changes == []
