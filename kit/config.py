@@ -1,69 +1,114 @@
-"""One flat, frozen config for the notebook, the command line and Jobs."""
-
-from __future__ import annotations
+"""Every setting of a run, declared once for the notebook, the command line, Jobs and the manual."""
 
 import difflib
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from dataclasses import asdict
+from typing import Any, Literal, Self, get_args
+
+from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic.dataclasses import dataclass
+from pydantic.fields import FieldInfo
 
 from kit.types import KitError, Sampling, Task
 
 
-@dataclass(frozen=True)
+def _setting(default: Any, help: str, *, free: bool = False, **bounds: Any) -> Any:
+    """Declare a setting. A `free` one may change in mid-run, as it doesn't alter what is learned.
+
+    A number may not be negative unless its bounds say so.
+    """
+    if type(default) in (int, float):
+        bounds.setdefault("ge", 0)
+    extra: dict[str, Any] = {"free": free, **bounds}
+    strict = None if isinstance(default, str) else True  # so that "5" isn't read as a number
+    return Field(default, description=help, strict=strict, json_schema_extra=extra, **bounds)
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
 class Config:
-    """Every setting of a run. The defaults are the `smoke` schedule; docs/settings.md has more."""
+    """The settings of a run. The defaults are the `smoke` schedule."""
 
-    schedule: Literal["smoke", "full"] = "smoke"
-    seed: int = 0
+    schedule: Literal["smoke", "full"] = _setting(
+        "smoke", "A set of defaults. Any setting that you give overrides it."
+    )
+    seed: int = _setting(0, "Seeds the adapter, the training problems and sampling.")
 
-    warm_start_steps: int = 36
-    warm_start_batch: int = 3
-    warm_start_learning_rate: float = 5e-4
-    demonstrations: Literal["format", "expert"] = "format"
+    warm_start_steps: int = _setting(36, "Steps of supervised training before GRPO; 0 skips them.")
+    warm_start_batch: int = _setting(3, "Prompts in each step of the warm start.", ge=1)
+    warm_start_learning_rate: float = _setting(5e-4, "The warm start's rate, which falls to 0.")
+    demonstrations: Literal["format", "expert"] = _setting(
+        "format", "What the warm start imitates: random legal replies, or good ones."
+    )
 
-    steps: int = 120
-    groups: int = 6
-    group_size: int = 32
-    learning_rate: float = 2e-4
-    lr_schedule: Literal["constant", "linear"] = "constant"
-    warmup_steps: int = 10
-    beta: float = 0.0
-    loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
-    scale_rewards: Literal["group", "batch", "none"] = "batch"
-    mask_truncated: bool = False
+    steps: int = _setting(120, "GRPO steps. Raise it to train a finished run further.", free=True)
+    groups: int = _setting(6, "Prompts in each GRPO step.", ge=1)
+    group_size: int = _setting(32, "Replies that are sampled for each prompt and compared.", ge=2)
+    learning_rate: float = _setting(2e-4, "The learning rate of GRPO.")
+    lr_schedule: Literal["constant", "linear"] = _setting(
+        "constant", "Whether the learning rate stays level or falls to 0."
+    )
+    warmup_steps: int = _setting(10, "Steps over which the learning rate rises from 0.")
+    beta: float = _setting(0.0, "The weight of the KL penalty for moving away from the warm start.")
+    loss_type: Literal["grpo", "dapo", "dr_grpo"] = _setting(
+        "dapo", "How TRL averages the loss over tokens and replies."
+    )
+    scale_rewards: Literal["group", "batch", "none"] = _setting(
+        "batch", "Whose standard deviation the advantages are divided by."
+    )
+    mask_truncated: bool = _setting(False, "Leave replies that were cut off out of the loss.")
 
-    max_new_tokens: int = 0  # 0: the task's own limit
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
+    max_new_tokens: int = _setting(0, "The most tokens in a reply; 0 takes the task's own limit.")
+    temperature: float = _setting(1.0, "The sampling temperature in training.", ge=0.01)
+    top_p: float = _setting(
+        1.0, "Sample from the likeliest tokens that make up this probability.", ge=0.01, le=1
+    )
+    top_k: int = _setting(0, "Sample from this many of the likeliest tokens; 0 allows all.")
 
-    levels: int = 1  # how many of the task's levels to use; 0: all
-    states: int = 0  # the size of the training pool; 0: no limit
-    curriculum: Literal["adaptive", "uniform"] = "uniform"
-    redraws: int = 0
+    levels: int = _setting(1, "How many of the task's levels of difficulty to use; 0 uses all.")
+    states: int = _setting(0, "How many different prompts to train on; 0 sets no limit.")
+    curriculum: Literal["adaptive", "uniform"] = _setting(
+        "uniform", "Whether the level follows the model's success, or all are drawn evenly."
+    )
+    redraws: int = _setting(0, "How many times to replace groups whose rewards are all equal.")
 
-    eval_episodes: int = 64
-    eval_seeds: int = 1
-    eval_best_of: int = 1
-    eval_temperature: float = 0.0
-    validate_every: int = 40
-    validation_episodes: int = 16
+    eval_episodes: int = _setting(
+        64, "Held-out problems for each evaluation seed; 0 skips evaluation.", free=True
+    )
+    eval_seeds: int = _setting(1, "How many sets of held-out problems to play.", free=True, ge=1)
+    eval_best_of: int = _setting(
+        1, "Above 1, also report the best of this many replies.", free=True, ge=1
+    )
+    eval_temperature: float = _setting(
+        0.0, "The temperature in evaluation; 0 takes the likeliest token.", free=True
+    )
+    validate_every: int = _setting(40, "Steps between validations; 0 is never.", free=True)
+    validation_episodes: int = _setting(16, "Problems in each validation.")
 
-    batch_tokens: int = 0  # 0: chosen from the hardware
-    gradient_checkpointing: bool = False
-    save_every: int = 20
-    save_minutes: float = 5.0
-    keep_checkpoints: int = 2
-    guards: bool = True
-    mirror: str = ""
-    mirror_private: bool = True
-    report_to: str = "none"
+    batch_tokens: int = _setting(
+        0, "The most tokens in one backward pass; 0 suits it to the hardware.", free=True
+    )
+    gradient_checkpointing: bool = _setting(
+        False, "Recompute activations, so that longer replies fit in memory.", free=True
+    )
+    save_every: int = _setting(20, "Steps between checkpoints; 0 is never.", free=True)
+    save_minutes: float = _setting(5.0, "Minutes between checkpoints; 0 is never.", free=True)
+    keep_checkpoints: int = _setting(
+        2, "How many recent checkpoints to keep, besides the best.", free=True, ge=2
+    )
+    guards: bool = _setting(True, "Stop a run that has collapsed or stalled.", free=True)
+    mirror: str = _setting("", "A Hub repo to keep a copy of the run in.", free=True)
+    mirror_private: bool = _setting(True, "Whether that repo must be private.", free=True)
+    report_to: str = _setting("none", "A logger for TRL, such as wandb or tensorboard.", free=True)
 
-    def __post_init__(self) -> None:
-        for name, kind in _KINDS.items():
-            _check(name, getattr(self, name), kind)
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explained(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        try:
+            return validate(values)
+        except ValidationError as error:
+            if not (mistake := error.errors()[0])["loc"]:
+                raise
+            raise KitError(_explain(str(mistake["loc"][0]), mistake["input"])) from None
 
     def sampling(self, task: Task) -> Sampling:
         limit = self.max_new_tokens or task.max_new_tokens
@@ -73,17 +118,9 @@ class Config:
         return min(self.levels or task.levels, task.levels)
 
 
-_KINDS = get_type_hints(Config)
-_AT_LEAST = {
-    "group_size": 2,
-    "groups": 1,
-    "warm_start_batch": 1,
-    "eval_seeds": 1,
-    "eval_best_of": 1,
-    "keep_checkpoints": 2,
-    "temperature": 0.01,
-    "top_p": 0.01,
-}
+SETTINGS: Mapping[str, FieldInfo] = vars(Config)["__pydantic_fields__"]
+_DECLARED: Mapping[str, Any] = {name: field.json_schema_extra for name, field in SETTINGS.items()}
+FREE_TO_CHANGE = frozenset(name for name in SETTINGS if _DECLARED[name]["free"])
 
 SCHEDULES: Mapping[str, Mapping[str, Any]] = {
     "smoke": {},
@@ -105,48 +142,47 @@ SCHEDULES: Mapping[str, Mapping[str, Any]] = {
     },
 }
 
-# These say how a run is kept, watched or measured, so changing one doesn't change what it learns.
-FREE_TO_CHANGE = frozenset(
-    {
-        "steps",
-        "eval_episodes",
-        "eval_seeds",
-        "eval_best_of",
-        "eval_temperature",
-        "validate_every",
-        "batch_tokens",
-        "gradient_checkpointing",
-        "save_every",
-        "save_minutes",
-        "keep_checkpoints",
-        "guards",
-        "mirror",
-        "mirror_private",
-        "report_to",
-    }
-)
+TRL_NAMES = {
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "num_train_epochs": "steps",
+    "per_device_train_batch_size": "groups",
+    "gradient_accumulation_steps": "groups",
+    "generation_batch_size": "groups",
+    "lr_scheduler_type": "lr_schedule",
+    "warmup_ratio": "warmup_steps",
+    "mask_truncated_completions": "mask_truncated",
+    "save_steps": "save_every",
+    "save_total_limit": "keep_checkpoints",
+    "eval_steps": "validate_every",
+    "hub_model_id": "mirror",
+}
 
 
-def configure(**settings: Any) -> Config:
-    """Return a schedule's config with `settings` laid over it."""
-    known = [field.name for field in fields(Config)]
-    for name in settings:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            fix = f"Did you mean `{close[0]}`?" if close else f"The settings: {', '.join(known)}."
-            raise KitError(f"There is no setting `{name}`. {fix}")
-    return Config(**{**SCHEDULES.get(settings.get("schedule", "smoke"), {}), **settings})
+def configure(saved: Config | None = None, /, **settings: Any) -> Config:
+    """Lay `settings` over a run's saved ones, or over their schedule's if that is another."""
+    if saved and settings.get("schedule", saved.schedule) == saved.schedule:
+        return Config(**asdict(saved) | settings)
+    return Config(**{**SCHEDULES.get(str(settings.get("schedule", "smoke")), {}), **settings})
 
 
-def _check(name: str, value: Any, kind: Any) -> None:
-    if get_origin(kind) is Literal:
-        fits, wanted = value in get_args(kind), f"one of {', '.join(get_args(kind))}"
-    elif kind in (int, float):
-        least, most = _AT_LEAST.get(name, 0), 1 if name == "top_p" else math.inf
-        fits = isinstance(value, int | kind) and math.isfinite(value) and least <= value <= most
-        wanted = f"a {'whole ' * (kind is int)}number of at least {least}"
-        wanted += f" and at most {most}" * (most < math.inf)
-    else:
-        fits, wanted = isinstance(value, kind), "True or False" if kind is bool else "text"
-    if not fits:
-        raise KitError(f"The setting `{name}` is {value!r}, but it must be {wanted}.")
+def allowed(name: str) -> str:
+    """Say which values a setting takes."""
+    kind, declared = SETTINGS[name].annotation, _DECLARED[name]
+    if choices := get_args(kind):
+        return f"one of {', '.join(choices)}"
+    if kind in (bool, str):
+        return "True or False" if kind is bool else "text"
+    most = f" and at most {declared['le']}" if "le" in declared else ""
+    return f"a {'whole number' if kind is int else 'number'} of at least {declared['ge']}{most}"
+
+
+def _explain(name: str, value: object) -> str:
+    if name in SETTINGS:
+        return f"The setting `{name}` is {value!r}, but it must be {allowed(name)}."
+    if ours := TRL_NAMES.get(name):
+        return f"`{name}` is a setting of TRL's. Use `{ours}` here: {SETTINGS[ours].description}"
+    close = difflib.get_close_matches(name, SETTINGS, n=1)
+    fix = f"Did you mean `{close[0]}`?" if close else f"The settings: {', '.join(SETTINGS)}."
+    return f"There is no setting `{name}`. {fix}"

@@ -1,11 +1,11 @@
-import re
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kit.config import Config, configure
 from kit.types import KitError
+from tests.scripts import settings_table
 
 
 def test_a_setting_overrides_its_schedule():
@@ -18,6 +18,8 @@ def test_a_setting_overrides_its_schedule():
     ("settings", "message"),
     [
         ({"group_sise": 4}, "Did you mean `group_size`"),
+        ({"num_generations": 4}, "Use `group_size`"),
+        ({"max_completion_length": 64}, "Use `max_new_tokens`"),
         ({"group_size": 1}, "whole number of at least 2"),
         ({"steps": 2.5}, "whole number"),
         ({"learning_rate": "1e-4"}, "must be a number"),
@@ -32,12 +34,17 @@ def test_a_wrong_setting_is_named(settings, message):
         configure(**settings)
 
 
-def test_the_manual_gives_every_setting_and_its_defaults():
-    page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
-    rows = {
-        m[1]: (m[2], m[3]) for m in re.finditer(r"^\| `(\w+)` \| (.*?) \| (.*?) ?\|", page, re.M)
-    }
-    smoke, full = Config(), configure(schedule="full")
-    for field in fields(Config):
-        usual, other = getattr(smoke, field.name), getattr(full, field.name)
-        assert rows[field.name] == (f"`{usual!r}`", f"`{other!r}`" if other != usual else "")
+def test_saved_settings_stay_unless_the_schedule_changes():
+    saved = configure(groups=2, steps=5)
+    assert configure(saved, steps=400) == replace(saved, steps=400)
+    assert configure(saved, schedule="full") == configure(schedule="full")
+
+
+def test_replacing_a_setting_checks_it_too():
+    with pytest.raises(KitError, match="`groups` is 0"):
+        replace(Config(), groups=0)
+
+
+def test_the_manual_gives_every_setting_as_it_is_declared():
+    page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text("utf-8")
+    assert settings_table.table() in page, "Run python -m tests.scripts.settings_table"

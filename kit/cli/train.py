@@ -6,7 +6,6 @@ import json
 import re
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -70,12 +69,8 @@ def train(
 
     out = out or Path("runs") / Path((task or "layout").rpartition(":")[2]).stem
     teachers = [_teacher(text) for text in teacher or ()]
-    saved = Run(out)
-    settings = given(settings)
-    if saved.info and settings.get("schedule", saved.config.schedule) == saved.config.schedule:
-        settings = asdict(saved.config) | settings  # what isn't said again stays as it was
-    run = Run(out, on_change=on_change, **settings)
-    source = saved.info.get("task", {}).get("source") or {"source": "layout", "options": {}}
+    run = Run(out, on_change=on_change, **given(settings))
+    source = run.info.get("task", {}).get("source") or {"source": "layout", "options": {}}
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         if reward or ".py:" in (task or source["source"]):
             choose(backend)  # a user's file may import transformers, and Unsloth must be first

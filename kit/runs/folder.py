@@ -42,7 +42,7 @@ class Run:
         self.path = on_drive(Path(path)) if drive else Path(path)
         self.on_change = on_change
         saved = record.read(self.path)
-        self.config: Config = saved.config if saved and not settings else configure(**settings)
+        self.config: Config = configure(saved.config if saved else None, **settings)
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
     def __repr__(self) -> str:

@@ -5,20 +5,6 @@ import sys
 import pytest
 
 import kit
-from kit.cli import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kit", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, capsys.readouterr().out
-
-    return run
 
 
 def test_train_writes_the_folder_resumes_and_eval_adds_best_of_n(command, tiny_model, tmp_path):
@@ -74,6 +60,7 @@ def test_a_run_can_teach_another_but_not_be_its_model(command, tiny_model, train
     ("arguments", "message"),
     [
         ("train --group-size 1", "at least 2"),
+        ("train --num-generations 4", "Use `group_size`"),
         ("train --task nothing.csv", "nothing.csv"),
         ("train --model ./nothing --backend transformers", "Can't load the model"),
         ("train --teacher runs/small,mood=shift", "runs/small,mode=shift"),
