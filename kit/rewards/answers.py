@@ -3,67 +3,147 @@
 from __future__ import annotations
 
 import re
-import threading
+from collections.abc import Callable
 from fractions import Fraction
 
-from kit.rewards.extract import as_text, final_answer, final_number, normalise, number
+from kit.rewards.extract import as_text, choice, final_answer, normalise
+from kit.rewards.maths import equivalent
+from kit.rewards.quantities import final_formula, is_qualified, number, plain_maths, with_unit
 
-_MAX_FORMULA_CHARS = 300
+_FORMULA = re.compile(
+    r"\\[A-Za-z]{2}|\^|^\$.*\$$"  # LaTeX
+    r"|^\\?[(\[{][-+\d./ ]+(?:,[-+\d./ ]+)+\\?[)\]}]$"  # an interval, a tuple or a set
+    r"|^(?=.*\d)(?=.*[a-z])(?=.*[-+*/=<>])(?:[-+*/=<>()\d. ]|[a-z](?![a-z]))+$"  # algebra
+)
+_IN_MATHS_MODE = re.compile(r"\$+([^$]+)\$+|(?<!\\)\\[(\[](.+?)\\[)\]]")
+_YES_OR_NO = re.compile(r"\b(?:yes|no|true|false|maybe)\b")
+
+
+def references(answer: object) -> list[str]:
+    """Return a row's accepted answers. A list of strings gives several, and anything else one."""
+    if isinstance(answer, list | tuple) and all(isinstance(item, str) for item in answer):
+        return [item for item in answer if item.strip()]
+    return [] if answer is None else [as_text(answer)]
 
 
 def gold(answer: object) -> str:
-    """Return a reference's final answer, without any worked solution before it."""
-    text = "" if answer is None else as_text(answer)
+    """Return a row's first accepted answer, without any worked solution before it."""
+    text = next(iter(references(answer)), "")
     found = final_answer(text)
     return found[0] if found else text.strip()
 
 
 def exact(completion: str, answer: object) -> float | None:
-    """Match the text, apart from letter case, spacing and a final full stop."""
-    if not (expected := gold(answer)):
-        return None
-    found = final_answer(completion)
-    return float(found is not None and normalise(found[0]) == normalise(expected))
+    """Match the text, apart from letter case, spacing and a final `.` or `!`."""
+    return _best(_same_text, completion, answer)
 
 
 def numeric(completion: str, answer: object) -> float | None:
     """Match the number: `2,125` equals 2125.0, and `1/2` equals 0.5."""
-    if (expected := number(gold(answer))) is None:
+    if all(number(gold(reference)) is None for reference in references(answer)):
         return None
-    given = final_number(completion)
-    # Whole numbers must be exact; 0.333333 may stand for 1/3.
-    slack = 0 if expected.denominator == 1 else min(abs(expected) / 10**5, Fraction(1, 10**6))
-    return float(given is not None and abs(given - expected) <= slack)
+    return _best(_same_number, completion, answer)
 
 
 def mathematical(completion: str, answer: object) -> float | None:
     """Match by mathematical equivalence, with math-verify."""
-    if not (expected := gold(answer)):
-        return None
-    if exact(completion, answer) or numeric(completion, answer):
-        return 1.0
-    found = final_answer(completion)
-    if found is None or not 0 < len(found[0]) <= _MAX_FORMULA_CHARS:
-        return 0.0
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    # math-verify times out with signals, which only the main thread may use.
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None
-
-    def read(text: str) -> object:
-        formulas = re.findall(r"\$+([^$]+)\$+", text)
-        formula = formulas[0] if len(formulas) == 1 else text.replace("$", "").removesuffix(".")
-        config = [LatexExtractionConfig()]
-        return parse(f"${formula}$", config, extraction_mode="first_match", parsing_timeout=seconds)
-
-    return float(verify(read(expected), read(found[0]), timeout_seconds=seconds))
+    return _best(_same_maths, completion, answer)
 
 
 def accuracy(completion: str, answer: object) -> float | None:
-    """Match a number as a number, LaTeX as mathematics, and the rest (`007` too) as text."""
-    expected = gold(answer)
+    """Match a number as a number, a formula as mathematics, and the rest (`007` too) as text."""
+    return _best(_same_meaning, completion, answer)
+
+
+def _best(same: Callable[[str, str, bool], bool], completion: str, answer: object) -> float | None:
+    """Pay 1 if `same(expected, given, marked)` holds for any of the accepted answers."""
+    accepted = list(filter(None, map(gold, references(answer))))
+    if not accepted:
+        return None
+    if (found := final_answer(completion)) is None:
+        return 0.0
+    whole_list = isinstance(answer, list | tuple) and _same_text(as_text(answer), *found)
+    return float(whole_list or any(same(expected, *found) for expected in accepted))
+
+
+def _same_text(expected: str, given: str, marked: bool) -> bool:
+    return normalise(given) == normalise(expected)
+
+
+def _same_number(expected: str, given: str, marked: bool) -> bool:
+    option = choice(given)
+    formula = final_formula(option[1] if option else given, marked)
+    if formula is None or (wanted := number(expected)) is None:
+        return False
+    if (value := number(formula)) is None:
+        # `2 + 3` is no answer: a model would learn to copy the question in place of working it out.
+        worked_out = re.search(r"\^|[|!]|\\(?!times|cdot|div|left|right)[a-z]|sqrt", formula)
+        return bool(worked_out) and equivalent(str(wanted), formula)
+    values = [value]
+    if ("%" in formula) != ("%" in expected):
+        values.append(value / 100 if "%" in formula else value * 100)
+    # Whole numbers must be exact; 0.333333 may stand for 1/3.
+    slack = 0 if wanted.denominator == 1 else min(abs(wanted) / 10**5, Fraction(1, 10**6))
+    return any(abs(value - wanted) <= slack for value in values)
+
+
+def _same_maths(expected: str, given: str, marked: bool) -> bool:
+    # math-verify drops units, so it would take 5 g for 5 kg.
+    if (measure := with_unit(expected)) and number(measure[0]) is not None:
+        stated = with_unit(given)
+        return (not stated or stated[1] == measure[1]) and _same_maths(measure[0], given, marked)
+    if _same_text(expected, given, marked) or _same_number(expected, given, marked):
+        return True
+    if (formula := _only_formula(given)) is None:
+        return False
+    words = re.search(r"(?<![\\A-Za-z])[A-Za-z]{3}", plain_maths(formula))
+    if words and number(expected) is not None:
+        return False  # _same_number has judged it, and math-verify would take `5 more` for 5
+    return equivalent(_only_formula(expected) or expected, formula)
+
+
+def _only_formula(text: str) -> str | None:
+    """Return a text's formula, or None if the words around it deny or change it."""
+    formulas = list(_IN_MATHS_MODE.finditer(text.replace("\\$", "  ")))
+    if len(formulas) == 1:
+        (one,) = formulas
+        qualified = is_qualified(text[: one.start()], text[one.end() :])
+        return None if qualified else _only_formula(one[1] or one[2])
+    # math-verify would drop closing words as a unit, even `\text{ million}`.
+    closing = re.search(r"\\text\{([^{}]*)\}\W*$", text)
+    if closing and is_qualified("", closing[1]):
+        return None
+    text = re.sub(r"[^\x00-\x7f]+\d*", lambda match: plain_maths(match[0]), text)
+    return re.sub(r"\\?\$", "", text).strip().removesuffix(".")
+
+
+def _same_meaning(expected: str, given: str, marked: bool) -> bool:
     if number(expected) is not None and not re.match(r"0\d", expected):
-        return numeric(completion, answer)
-    if re.search(r"\\[A-Za-z]{2}|\^|^\$.*\$$", expected):
-        return mathematical(completion, answer)
-    return exact(completion, answer)
+        return _same_number(expected, given, marked)
+    if _same_text(expected, given, marked) or _same_choice(expected, given):
+        return True
+    if (measure := with_unit(expected)) and number(measure[0]) is not None:
+        return _same_maths(expected, given, marked)
+    if _FORMULA.search(plain_maths(expected)):
+        option = choice(given)
+        return _same_maths(expected, option[1] if option and option[1] else given, marked)
+    # "Yes, it is." says yes, unless it goes on to say something else.
+    opening = re.match(r"\W*(\w+)\**[,.!] ", given.lower())
+    verdicts = set(_YES_OR_NO.findall(given.lower()))
+    return opening is not None and verdicts == {opening[1]} == {normalise(expected)}
+
+
+def _same_choice(expected: str, given: str) -> bool:
+    """Match `B) Paris` with `B` or with `Paris`, whichever side has both."""
+    # `E. coli` is no option, so only a bracket marks one in the expected answer.
+    wanted = choice(expected) if re.match(r"\(?\w\)", expected) else None
+    offered = choice(given)
+    if offered and is_qualified("", offered[1]):
+        return False
+    if wanted and offered:
+        pairs = zip(map(normalise, wanted), map(normalise, offered), strict=True)
+        return all(a == b or not (a and b) for a, b in pairs)
+    if offered and re.fullmatch("[A-Ja-j]", expected):
+        return offered[0].lower() == expected.lower()
+    parts, other = (wanted, given) if wanted else (offered, expected)
+    return normalise(other) in [normalise(part) for part in parts or () if part]

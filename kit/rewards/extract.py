@@ -5,18 +5,20 @@ from __future__ import annotations
 import json
 import re
 import unicodedata
-from fractions import Fraction
+
+from kit.rewards.quantities import NEGATION, number, plain_maths
 
 _THOUGHT = re.compile(r"(?is)\A.*</(?:think|reasoning)>")
 _TAGGED = re.compile(r"(?is)<answer>((?:(?!<answer>).)*?)</answer>")
 _HASHES = re.compile(r"(?m)(?<!#)####(?!#)[ \t]*(\S.*)$")
 _STATED = re.compile(r"(?im)\banswer(?:\*\*)?(?: is\b:?|:)(?:\*\*)?\s*(\S.*?)(?=\.\s|$)")
-_DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\d.])\.\d+"
-_NUMBER = re.compile(
-    rf"(?P<sign>(?<![0-9A-Za-z)])-)?[$€£¥]?(?P<top>(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?)"
-    r"(?: ?/ ?(?P<bottom>[1-9]\d*))?"
+# The words around a mark can take it back: "not \boxed{5}", "\boxed{5} or 6".
+_WITHDRAWN = re.compile(
+    rf"(?i){NEGATION}(?:\\\()?(?:\\boxed|answer is)"
+    r"|\\boxed\{[^{}]*\}\$?,? or (?:maybe )?\$?\d"
 )
-_MAX_DIGITS = 400
+_CHOICE = re.compile(r"(?s)(?i:option |choice )?\(?([A-J]|[a-j](?=\)))(?:[).:]|$| - )\**\s*(.*)")
+_SECOND_CHOICE = re.compile(r"(?<!\w)(?:[A-Ja-j]\)|[A-J][.:] )|\b(?:or|and) \(?[A-J]\b|\n")
 
 
 def as_text(value: object) -> str:
@@ -24,8 +26,10 @@ def as_text(value: object) -> str:
 
 
 def normalise(text: str) -> str:
-    """Drop letter case, extra spaces, wrapping quotes or emphasis, and a final full stop."""
-    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    """Drop letter case, extra spaces, wrapping quotes or emphasis, and a final `.` or `!`."""
+    plain = " ".join(unicodedata.normalize("NFKC", plain_maths(text)).casefold().split())
+    # After a digit, `!` may be a factorial.
+    plain = re.sub(r"(?<=[^\d!])!+(?=[\"'`*]*$)", "", plain)
     return plain.rstrip(".。").strip("\"'`* ").rstrip(".。") or plain
 
 
@@ -38,7 +42,8 @@ def _boxed(text: str) -> list[str]:
         for end in range(opening.end(), len(text)):
             depth += {"{": 1, "}": -1}.get(text[end], 0)
             if depth == 0:
-                found.append(text[opening.end() : end])
+                # In a box, `!` is a factorial. The braces tell it from an exclamation mark.
+                found.append(re.sub(r"^(\d+)!$", r"{\1}!", text[opening.end() : end]))
                 break
     return found
 
@@ -53,56 +58,20 @@ def _hashed(text: str) -> list[str]:
 
 
 def final_answer(reply: str) -> tuple[str, bool] | None:
-    """Return the answer and whether it was marked as one, or None if several different ones are."""
+    """Return the answer and whether it was marked as one, or None if the reply gives several."""
     text, marked = _THOUGHT.sub("", reply), False
     for find in (_TAGGED.findall, _boxed, _hashed, _STATED.findall):
         if found := find(text):
-            values = [number(one) for one in found]
-            pairs = zip(found, values, strict=True)
-            if len({normalise(one) if value is None else value for one, value in pairs}) > 1:
+            values = {normalise(one) if (value := number(one)) is None else value for one in found}
+            if len(values) > 1 or (find in (_boxed, _STATED.findall) and _WITHDRAWN.search(text)):
                 return None
             text, marked = found[-1], True
     return text.strip(), marked
 
 
-def _plain_digits(text: str) -> str:
-    text = re.sub(r"(?<=\d)(?=[²³¹⁰-⁹])", "^", text)
-    text = unicodedata.normalize("NFKC", text).replace("−", "-")
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
-    return re.sub(r"\{,\}|,\\!", ",", text).replace("\\$", "$").replace("\\%", "%")
-
-
-def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > _MAX_DIGITS:
+def choice(text: str) -> tuple[str, str] | None:
+    """Split one option of a multiple choice, such as `B) Paris`, into its letter and its text."""
+    match = _CHOICE.fullmatch(plain_maths(text).strip("* "))
+    if not match or _SECOND_CHOICE.search(match[2]):
         return None
-    value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
-    return -value if match["sign"] else value
-
-
-def number(text: str) -> Fraction | None:
-    """Read text that is one number and nothing else, such as `$2,125.00`, `1/2` or `50%`."""
-    match = _NUMBER.fullmatch(_plain_digits(text).strip().removesuffix(".").strip("$%*+ "))
-    return _value(match) if match else None
-
-
-def _numbers(text: str) -> set[Fraction | None]:
-    return {_value(match) for match in _NUMBER.finditer(_plain_digits(text))}
-
-
-def final_number(reply: str) -> Fraction | None:
-    """Return the number that a reply gives as its answer. A list of numbers gives none."""
-    if (found := final_answer(reply)) is None:
-        return None
-    text, marked = found
-    if len(_numbers(text)) > 1:
-        if not marked:
-            text = re.split(r"(?<=[.!?])\s+|(?<=。)(?=.)|\n", text)[-1]
-        if text.count("=") == 1 or ("=" in text and not re.search(r",\s|;|\bor\b", text)):
-            text = text.rpartition("=")[2]
-        elif len(re.findall(r"[A-Za-z]{2,}|[^\W\dA-Za-z_]", text)) < 3:
-            return None
-    # `\sqrt{2}` and `2\pi` each hold one number, and neither is 2.
-    if re.search(r"\\(sqrt|pi|log|ln|sin|cos|tan)\b|[√π]", text):
-        return None
-    values = _numbers(text)
-    return values.pop() if len(values) == 1 else None
+    return match[1], match[2]

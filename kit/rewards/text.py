@@ -7,7 +7,8 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from kit.rewards.extract import as_text, final_answer, normalise
+from kit.rewards.answers import references
+from kit.rewards.extract import final_answer, normalise
 from kit.types import KitError
 
 # Scripts without spaces (Thai to Khmer, kana, Han) count by the character. Long words are split,
@@ -27,11 +28,13 @@ def similarity(completion: str, answer: object) -> float | None:
         found = final_answer(text) if "<answer>" in text or "</think>" in text else None
         return normalise(found[0] if found else text).replace(" ", "")
 
-    if answer is None or not (reference := letters(as_text(answer))):
-        return None
+    def f1(reference: str) -> float:
+        sizes = range(1, min(4, len(reference)) + 1)
+        pairs = [(_grams(reply, n), _grams(reference, n)) for n in sizes]
+        return statistics.fmean(2 * (a & b).total() / (a.total() + b.total()) for a, b in pairs)
+
     reply = letters(completion)
-    pairs = [(_grams(reply, n), _grams(reference, n)) for n in range(1, min(4, len(reference)) + 1)]
-    return statistics.fmean(2 * (a & b).total() / (a.total() + b.total()) for a, b in pairs)
+    return max(map(f1, filter(None, map(letters, references(answer)))), default=None)
 
 
 def repetition(completion: str) -> float:
