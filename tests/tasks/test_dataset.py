@@ -3,6 +3,7 @@ import datetime
 import io
 import json
 import random
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 import kit
 from kit.rewards.scoring import score
 from kit.rollout import play, samples_of
-from kit.tasks.data import tables
+from kit.tasks.data import sheets, values
 from kit.tasks.data.dataset import DataWarning
 from kit.types import KitError, Sampling, Scripted
 
@@ -105,6 +106,25 @@ def test_a_markdown_fence_is_no_row(tmp_path):
     assert pairs(saved(tmp_path, f"```csv\n{text}```\n")) == PAIRS
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "```jsonl\n{0}\n{1}\n```\n",
+        "Here are your rows:\n\n```json\n{0}\n```\nAnd more:\n~~~\n{1}\n~~~\nEnjoy!",
+        "{0}\n```\n{1}\n```",
+    ],
+)
+def test_json_lines_are_read_from_inside_a_fence(tmp_path, shape):
+    lines = [json.dumps(row) for row in ROWS]
+    text = shape.format(lines[0], "\n".join(lines[1:]))
+    assert pairs(saved(tmp_path, text, "a.jsonl")) == PAIRS
+
+
+def test_excels_separator_hint_is_followed_and_is_no_row(tmp_path):
+    task = kit.load_task(saved(tmp_path, "sep=:\r\nquestion:answer\r\na,b:1\r\n"))
+    assert (task.as_read(), task.notes) == ([{"prompt": "a,b", "answer": "1"}], [])
+
+
 def test_numbers_stay_as_they_were_typed(tmp_path):
     line = '{"question": "q", "answer": 1.10}\n{"question": "r", "answer": 0}'
     assert pairs(saved(tmp_path, line, "a.jsonl")) == [("q", "1.10"), ("r", "0")]
@@ -176,6 +196,22 @@ def test_a_sources_test_split_is_kept_and_taken_out_of_training():
     assert "007" not in [row["answer"] for row in task.splits["train"] + task.splits["validation"]]
 
 
+def test_a_question_under_two_system_messages_stays_in_one_split():
+    systems = ("Be brief.", "Be kind.", "")
+    rows = [{"system": s, "question": f"{n}+7?", "answer": n} for n in range(60) for s in systems]
+    homes = [{row["answer"] for row in split} for split in kit.load_task(rows).splits.values()]
+    assert [len(home) for home in homes] == [45, 3, 12]
+    task = kit.load_task({"train": rows[::3], "test": rows[1:30:3]})
+    assert min(int(row["answer"]) for row in task.splits["train"]) >= 10
+
+
+def test_rows_of_a_sources_test_split_are_held_out_only_with_an_answer():
+    test = [{"question": f"t{n % 8}", "answer": n if n % 2 or n == 8 else None} for n in range(9)]
+    with pytest.warns(DataWarning, match="In the test split: No answer"):
+        task = kit.load_task({"train": ROWS, "test": test})
+    assert sorted(row["answer"] for row in task.splits["test"]) == ["1", "3", "5", "7", "8"]
+
+
 def test_long_prompts_are_reported_and_never_cut():
     rows = [*ROWS, {"question": "x" * 5000, "answer": "1"}]
     with pytest.warns(DataWarning, match="4,000 characters, kept whole: data row 5"):
@@ -219,6 +255,14 @@ def test_the_fingerprint_follows_the_rows_and_the_source_rebuilds_the_task(tmp_p
         ("a.csv", "question,answer\nx,1\n", {"promt": "x"}, "options are: prompt"),
         ("a.jsonl", '{"question": "x"}\n{"question": }', {}, "line 2"),
         ("a.json", "[1, 2]", {}, "row 1, is a int"),
+        ("a.jsonl", '```\n{"question": "x"}\n{"question": }\n```', {}, "line 3"),
+        ("a.jsonl", '{"question": "x"}\n{"question": "\\ud83d"}', {}, "row 2, .*surrogate"),
+        ("a.json", '[{"question": "x", "\\udc00": 1}]', {}, "row 1, .*surrogate"),
+        ("a.tsv", 'prompt\n[{"role": "user", "content": "\\ud83d"}]', {}, "surrogate"),
+        ("a.csv", "question,answer\nx,1\n", {"system": "\udc80"}, "`system`.*surrogate"),
+        pytest.param("a.json", "[" * 10**5, {}, "nests too deeply", id="deep"),
+        pytest.param("a.json", '{"q": %s}' % ("[" * 600 + "]" * 600), {}, "nests too", id="cell"),
+        pytest.param("a.tsv", 'prompt\n[{"role": ' + "[" * 10**5, {}, "isn't JSON", id="chat"),
         ("a.xlsx", "text", {}, "not an xlsx"),
         ("a.parquet", "text", {}, "not a Parquet"),
         ("a.pdf", "text", {}, "Save it as one of"),
@@ -237,15 +281,77 @@ def test_a_missing_oversized_or_legacy_file_names_its_cause(tmp_path):
     with pytest.raises(KitError, match="CSV UTF-8"):
         kit.load_task(path)
     with path.open("wb") as file:
-        file.truncate(tables.MAX_BYTES + 1)
+        file.truncate(values.MAX_BYTES + 1)
     with pytest.raises(KitError, match="limit is 512 MiB"):
         kit.load_task(path)
 
 
-def test_a_hundred_thousand_rows_load(tmp_path):
-    text = "question,answer\n" + "".join(f"What is {n} + 1?,{n + 1}\n" for n in range(100_000))
-    task = kit.load_task(saved(tmp_path, text))
-    assert [task.size(split) for split in task.splits] == [98_800, 200, 1000]
+@pytest.mark.parametrize(
+    ("name", "start", "row"),
+    [
+        ("a.csv", "question,answer\n", "What is it?,1\n"),
+        ("a.jsonl", "", '{"question": "q"}\n'),
+        ("a.json", '{"data": [', '{"question": "q"}, '),
+    ],
+)
+def test_too_many_rows_are_refused_before_the_broken_end_is_reached(
+    tmp_path, monkeypatch, name, start, row
+):
+    monkeypatch.setattr(values, "MAX_ROWS", 100)
+    end = b"}" if name == "a.json" else b"\xff"
+    (tmp_path / name).write_bytes((start + row * 5000).encode() + end)
+    with pytest.raises(KitError, match="more rows than the limit of 100"):
+        kit.load_task(tmp_path / name)
+
+
+def rezipped(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(copy := path.with_name("copy.xlsx"), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, change(name, data))
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "value", "cause"),
+    [
+        (values, "MAX_ROWS", 100, "more rows than"),
+        (values, "MAX_BYTES", 100_000, "Unpacked"),
+        (sheets, "MAX_CELLS", 200, "more than 200 cells"),
+    ],
+)
+def test_too_big_a_sheet_is_refused_before_its_broken_end_is_reached(
+    tmp_path, monkeypatch, module, limit, value, cause
+):
+    workbook(tmp_path / "a.xlsx", Data=[["question", "answer"]] + [["q", 1]] * 1500)
+    cut = rezipped(tmp_path / "a.xlsx", lambda name, data: data.replace(b"</sheetData>", b"<"))
+    monkeypatch.setattr(module, limit, value)
+    with pytest.raises(KitError, match=cause):
+        kit.load_task(cut)
+
+
+@pytest.mark.parametrize("part", ["sheet1.xml", "workbook.xml", "styles.xml", "Types].xml"])
+def test_a_workbook_with_a_damaged_part_says_so(tmp_path, part):
+    workbook(tmp_path / "a.xlsx", Data=[["question", "answer"], *PAIRS])
+    cut = rezipped(tmp_path / "a.xlsx", lambda n, data: data[:-200] if n.endswith(part) else data)
+    with pytest.raises(KitError, match="damaged"):
+        kit.load_task(cut)
+
+
+def test_a_streamed_dataset_says_how_to_take_rows_from_it():
+    import datasets
+
+    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset()
+    for source in (stream, datasets.IterableDatasetDict(train=stream)):
+        with pytest.raises(KitError, match="is streamed"):
+            kit.load_task(source)
+    assert pairs(list(stream.take(10_000))) == PAIRS
+
+
+def test_a_large_dataset_holds_out_no_more_than_it_needs():
+    task = kit.load_task([{"question": f"{n} + 1?", "answer": n + 1} for n in range(12_000)])
+    assert [task.size(split) for split in task.splits] == [10_800, 200, 1000]
 
 
 def test_cells_stay_text_in_the_notebook():

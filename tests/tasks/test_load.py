@@ -5,6 +5,7 @@ import pytest
 
 import kit
 from kit.tasks.data.presets import PRESETS
+from kit.tasks.load import reload_task
 from kit.types import KitError
 
 OWN = """
@@ -26,6 +27,16 @@ def test_a_task_loads_from_a_file_as_a_class_or_an_instance(tmp_path):
     assert kit.load_task(task) is task
     with pytest.raises(KitError, match="not a task"):
         kit.load_task(f"{tmp_path}/own.py:other")
+
+
+def test_a_task_is_loaded_again_from_where_its_file_has_moved(tmp_path):
+    (tmp_path / "a.csv").write_text("front,back\n" + "".join(f"q{n},{n}\n" for n in range(9)))
+    task = kit.load_task(tmp_path / "a.csv", prompt="front", answer="back")
+    moved = (tmp_path / "a.csv").rename(tmp_path / "b.csv")
+    with pytest.raises(KitError, match="give its new place"):
+        reload_task(task.source)
+    again = reload_task(task.source, str(moved))
+    assert (again.fingerprint, again.source["source"]) == (task.fingerprint, str(moved))
 
 
 def test_an_unknown_name_lists_the_known_ones():
@@ -62,6 +73,15 @@ def test_the_gsm8k_preset_holds_out_the_test_split(hub_copy):
     assert kit.audit(task).ok
     with pytest.raises(KitError, match="Can't load the dataset openai/gsm8k"):
         kit.load_task("gsm8k", subset="missing")
+
+
+def test_a_dataset_that_declares_too_many_rows_is_refused_unread(hub_copy, tmp_path):
+    hub_copy("gsm8k", "main", train=[{"question": "q", "answer": "1"}])
+    card = tmp_path / "openai/gsm8k/README.md"
+    size = "dataset_info:\n  config_name: main\n  splits:\n  - {name: train, num_examples: 3000000}"
+    card.write_text(card.read_text().replace("configs:", f"{size}\nconfigs:"))
+    with pytest.raises(KitError, match="more rows than the limit"):
+        kit.load_task("gsm8k")
 
 
 def test_the_dapo_preset_reads_chat_prompts_and_nested_answers(hub_copy):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from kit.tasks.data.values import json_value
 from kit.types import KitError, Message
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "query", "messages", "conversations")
@@ -128,8 +129,8 @@ def messages_in(value: Any, where: str) -> list[Message] | None:
     """Return a cell's chat messages, or None if it holds something else."""
     if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content|from)"', value):
         try:
-            value = json.loads(value)
-        except ValueError as error:
+            value = json_value(json.loads(value), where)
+        except (ValueError, RecursionError) as error:
             raise KitError(f"{where} looks like chat messages, but isn't JSON: {error}.") from None
     if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
         return None

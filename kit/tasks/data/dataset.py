@@ -13,9 +13,10 @@ from typing import Any
 from kit import rewards
 from kit.rewards.answers import gold
 from kit.tasks.data.columns import Template, fields_of
-from kit.tasks.data.records import ColumnMap, build_record, cell_text, map_columns, prompt_text
-from kit.tasks.data.splits import split_rows
-from kit.tasks.data.tables import Record, read_table
+from kit.tasks.data.records import ColumnMap, build_record, map_columns, prompt_text
+from kit.tasks.data.splits import split_records
+from kit.tasks.data.tables import read_table
+from kit.tasks.data.values import Record, cell_text, json_value
 from kit.tasks.questions import QuestionTask, check_reply
 from kit.templating import render
 from kit.types import KitError, Policy, Problem, Reward, Scripted
@@ -59,9 +60,9 @@ def _build(
         kept.append(row)
     doubts = []
     if empty:
-        doubts.append(f"Left out for want of a prompt: {_listed(empty)}.")
+        doubts.append(f"Left out because they have no prompt: {_listed(empty)}.")
     if long and limit:
-        doubts.append(f"Left out for a prompt of over {limit:,} characters: {_listed(long)}.")
+        doubts.append(f"Left out because the prompt is over {limit:,} characters: {_listed(long)}.")
     elif long:
         doubts.append(
             f"Prompts of over {LONG_PROMPT_CHARS:,} characters, kept whole: {_listed(long)}. "
@@ -73,7 +74,7 @@ def _build(
             'accuracy. Pass answer="COLUMN", or answer="" and rewards of your own.'
         )
     elif unanswered:
-        doubts.append(f"No answer, so accuracy doesn't apply: {_listed(unanswered)}.")
+        doubts.append(f"No answer, so not used to measure accuracy: {_listed(unanswered)}.")
     return kept, doubts
 
 
@@ -112,6 +113,7 @@ class DatasetTask(QuestionTask):
         _check_options(
             accuracy, held_out, max_new_tokens=max_new_tokens, max_prompt_chars=max_prompt_chars
         )
+        json_value([prompt, system, reply], "The prompt template, `system` or `reply`")
         said = [prompt, *fields_of(prompt)] if isinstance(prompt, str) else []
         wanted = [name for name in (*said, answer, *(columns or {}).values()) if name]
         table = read_table(source, wanted, header, sheet, subset, split)
@@ -131,7 +133,7 @@ class DatasetTask(QuestionTask):
         if answer == "":
             doubts = [doubt for doubt in doubts if "No answers" not in doubt]
         self.rows = rows + given
-        self.splits, notes = split_rows(rows, given, held_out)
+        self.splits, notes = split_records(rows, given, held_out)
         self.notes = [*table.notes, *notes, *doubts]
         self.rewards = (Reward(_CHECKS[accuracy]),) if answers else ()
         if not answers or accuracy == "similarity":

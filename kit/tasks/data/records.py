@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,14 +20,9 @@ from kit.tasks.data.columns import (
     named,
     value_at,
 )
-from kit.tasks.data.tables import Record, SpelledFloat, Table
+from kit.tasks.data.tables import Table
+from kit.tasks.data.values import Record, cell_text
 from kit.types import KitError, Message
-
-
-def cell_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return value.text if isinstance(value, SpelledFloat) else json.dumps(value, ensure_ascii=False)
 
 
 def prompt_text(row: Mapping[str, Any]) -> str:

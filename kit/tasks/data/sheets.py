@@ -4,42 +4,56 @@ from __future__ import annotations
 
 import csv
 import datetime
-import io
 import itertools
 import re
 import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from kit.tasks.data.columns import USUAL, named
+from kit.tasks.data.values import Record, check_bytes, check_rows
 from kit.types import KitError
 
 Line = tuple[int, list[str]]
 """A row's number in its file, and its cells."""
 
-_LOOK_AT = 60
+MAX_CELLS = 20_000_000  # of a sheet, counting the empty ones to the left of a row's last
+_LOOK_AT = 60  # how many lines are searched for the header
 
 
-def _lines(text: str, separator: str, quoted: bool = True, strict: bool = True) -> Iterator[Line]:
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=strict,
-    )
-    number = 1
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield number, cells
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise csv.Error(f"line {number}: {error}") from None
+def _lines(path: Path, separator: str, quoted: bool = True, strict: bool = True) -> Iterator[Line]:
+    """Yield a file's rows that aren't blank, reading no further than the caller asks."""
+    with path.open(encoding="utf-8-sig") as file:
+        reader = csv.reader(
+            file,
+            delimiter=separator,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
+        number = 1
+        try:
+            for row in reader:
+                is_hint = number == 1 and separator.join(row) == f"sep={separator}"
+                if any(cells := [cell.strip() for cell in row]) and not is_hint:
+                    yield number, cells
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise csv.Error(f"line {number}: {error}") from None
+
+
+def _within_limit(lines: Iterable[Line], name: str) -> list[Line]:
+    """Collect a header and its rows, and stop at the first row past the limit."""
+    kept: list[Line] = []
+    for line in lines:
+        check_rows(len(kept), name)
+        kept.append(line)
+    return kept
 
 
 def _usual_width(lines: Iterable[Line]) -> tuple[int, int]:
@@ -65,15 +79,16 @@ def _named_header(lines: list[Line], wanted: Collection[str]) -> tuple[int, int]
     return best[0], position
 
 
-def read_delimited(text: str, path: Path, wanted: Collection[str]) -> list[Line]:
-    """Split text at the separator that gives a known header, or else the most even rows."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+def read_delimited(path: Path, wanted: Collection[str]) -> list[Line]:
+    """Split a file at the separator that gives a known header, or else the most even rows."""
+    csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    if hint := re.match(r"sep=(.)\n", text):
-        separators, text = hint[1], text[hint.end() - 1 :]
+    with path.open(encoding="utf-8-sig") as file:
+        if hint := re.match(r"sep=(.)\n", file.readline(6)):  # Excel's way to name the separator
+            separators = hint[1]
 
     def merit(separator: str) -> tuple[int, bool, bool, int]:
-        head = list(itertools.islice(_lines(text, separator, strict=False), _LOOK_AT))
+        head = list(itertools.islice(_lines(path, separator, strict=False), _LOOK_AT))
         width, count = _usual_width(head)
         split = width > 1 and 2 * count >= len(head)
         # Prose holds commas and semicolons, but hardly ever tabs.
@@ -81,10 +96,10 @@ def read_delimited(text: str, path: Path, wanted: Collection[str]) -> list[Line]
 
     separator = max(separators, key=merit)
     try:
-        return list(_lines(text, separator))
+        return _within_limit(_lines(path, separator), path.name)
     except csv.Error as error:
         if separator == "\t":  # Many programs write tabs with no quoting at all.
-            return list(_lines(text, separator, quoted=False))
+            return _within_limit(_lines(path, separator, quoted=False), path.name)
         raise KitError(
             f"{path.name}, {error}. A quotation mark is unmatched: put the cell in quotes, "
             'and write each " inside it as "".'
@@ -94,8 +109,8 @@ def read_delimited(text: str, path: Path, wanted: Collection[str]) -> list[Line]
 def _shown(cell: Any) -> str:
     """Return a cell as the spreadsheet shows it, where that is what was typed: 007, 1/2, 50%."""
     value, shape = cell.value, cell.number_format or ""
-    if value is None or isinstance(value, bool):
-        return "" if value is None else str(value).upper()
+    if isinstance(value, bool):
+        return str(value).upper()
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if not isinstance(value, int | float):
@@ -109,36 +124,54 @@ def _shown(cell: Any) -> str:
     return str(value) if isinstance(value, int) else f"{value:.15g}"
 
 
+def _sheet_lines(sheet: Any, name: str) -> Iterator[Line]:
+    sheet.reset_dimensions()  # Some programs declare a wrong size.
+    count = 0
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        check_rows(number - 1, name)
+        if (count := count + len(row)) > MAX_CELLS:
+            raise KitError(
+                f"{name} has a sheet of more than {MAX_CELLS:,} cells. Copy the rows and columns "
+                "that you need to a new workbook."
+            )
+        if any(cells := ["" if cell.value is None else _shown(cell) for cell in row]):
+            yield number, cells
+
+
+def _choose_sheet(book: Any, name: str, sheet: str | None, wanted: Collection[str]) -> Any:
+    """Return the sheet that the user named, or else the only one that looks like data."""
+    titles = [page.title for page in book.worksheets]
+    heads = {t: list(itertools.islice(_sheet_lines(book[t], name), _LOOK_AT)) for t in titles}
+    filled = [title for title in titles if heads[title]] or titles[:1]
+    likely = [title for title in filled if _named_header(heads[title], wanted)[0]] or filled
+    chosen = [title for title in titles if title.lower() == sheet.lower()] if sheet else likely
+    if len(chosen) != 1:
+        raise KitError(
+            f"{name} has the sheets {', '.join(titles)}. Which holds the data? "
+            f'Pass sheet="{likely[0]}" (or --sheet).'
+        )
+    return book[chosen[0]]
+
+
 def read_workbook(path: Path, sheet: str | None, wanted: Collection[str]) -> list[Line]:
     import openpyxl
 
-    def lines(name: str) -> Iterator[Line]:
-        book[name].reset_dimensions()
-        for number, row in enumerate(book[name].iter_rows(), 1):
-            if any(cells := [_shown(cell) for cell in row]):
-                yield number, cells
-
     try:
-        with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, OSError) as error:
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+        check_bytes(unpacked, f"Unpacked, {path.name}")
+        with (
+            warnings.catch_warnings(action="ignore"),
+            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+        ):
+            return list(_sheet_lines(_choose_sheet(book, path.name, sheet, wanted), path.name))
+    except (KitError, PermissionError):
+        raise
+    except Exception as error:  # Damage surfaces as almost any error of zip, zlib, XML or openpyxl.
         raise KitError(
-            f"{path.name} is not an xlsx file ({error}). Save it again as one."
+            f"{path.name} is not an xlsx file, or is damaged ({str(error)[:80]}). "
+            "Open it in a spreadsheet program and save it again."
         ) from None
-    try:
-        names = [page.title for page in book.worksheets]
-        heads = {name: list(itertools.islice(lines(name), _LOOK_AT)) for name in names}
-        filled = [name for name in names if heads[name]] or names[:1]
-        likely = [name for name in filled if _named_header(heads[name], wanted)[0]] or filled
-        chosen = [name for name in names if name.lower() == sheet.lower()] if sheet else likely
-        if len(chosen) != 1:
-            raise KitError(
-                f"{path.name} has the sheets {', '.join(names)}. Which holds the data? "
-                f'Pass sheet="{likely[0]}" (or --sheet).'
-            )
-        return list(lines(chosen[0]))
-    finally:
-        book.close()
 
 
 def _is_data(cell: str) -> bool:
@@ -147,7 +180,7 @@ def _is_data(cell: str) -> bool:
 
 def to_rows(
     lines: list[Line], source: str, wanted: Collection[str], header: bool | None
-) -> tuple[list[dict[str, Any]], list[str]]:
+) -> tuple[list[Record], list[str]]:
     """Name the cells by the header, or column1, column2... without one. Also return notes."""
     if not lines:
         return [], []

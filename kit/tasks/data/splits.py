@@ -6,52 +6,68 @@ import hashlib
 import unicodedata
 from collections.abc import Sequence
 
-from kit.tasks.data.records import cell_text, prompt_text
-from kit.tasks.data.tables import Record
+from kit.rollout import text_of
+from kit.tasks.data.records import prompt_text
+from kit.tasks.data.values import Record, cell_text
 from kit.types import KitError
 
 
-def _by_prompt(rows: Sequence[Record]) -> dict[bytes, list[Record]]:
-    """Group rows whose prompts differ only in case and spacing, in an order set by their hash."""
-    groups: dict[bytes, list[Record]] = {}
-    for row in rows:
-        text = " ".join(unicodedata.normalize("NFKC", prompt_text(row)).casefold().split())
-        groups.setdefault(hashlib.sha256(text.encode(errors="replace")).digest(), []).append(row)
-    return dict(sorted(groups.items()))
+def _digest(text: str) -> str:
+    """Hash text, ignoring differences of case and spacing."""
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def split_rows(
-    rows: Sequence[Record], given: Sequence[Record], held_out: float | None
+def question_id(record: Record) -> str:
+    """Identify what a record asks, whichever system message comes with it."""
+    prompt = record["prompt"]
+    if not isinstance(prompt, str):
+        prompt = text_of([message for message in prompt if message["role"] != "system"] or prompt)
+    return _digest(prompt)
+
+
+def _by_question(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """Group records by question. Hashes of the prompts set the order, so the file's doesn't."""
+    groups: dict[str, list[Record]] = {}
+    for record in sorted(records, key=lambda record: _digest(prompt_text(record))):
+        groups.setdefault(question_id(record), []).append(record)
+    return groups
+
+
+def _held_out_count(held_out: float | None, total: int) -> int:
+    if held_out is None:
+        return min(1000, total - 1, max(1, total // 10, min(64, total // 5)))
+    return int(held_out) if held_out >= 1 else max(1, round(total * held_out))
+
+
+def split_records(
+    records: Sequence[Record], own_test: Sequence[Record], held_out: float | None
 ) -> tuple[dict[str, list[Record]], list[str]]:
-    """Split so that no prompt is in two splits. `given` is the source's own test split."""
-    groups, test = _by_prompt(rows), _by_prompt(given)
-    notes = []
-    if repeats := len(rows) - len(groups):
+    """Return the splits, and notes for the user. `own_test` is the source's own test split."""
+    groups, tests, notes = _by_question(records), _by_question(own_test), []
+    if repeats := len(records) - len(groups):
         clashes = sum(len({cell_text(r["answer"]) for r in g}) > 1 for g in groups.values())
         notes.append(
-            f"{repeats:,} row(s) repeat a prompt; each prompt stays within one split."
-            + (f" {clashes:,} prompt(s) have more than one answer." if clashes else "")
+            f"{repeats:,} row(s) repeat a question; each question stays within one split."
+            + (f" {clashes:,} question(s) have more than one answer." if clashes else "")
         )
-    if leaked := [groups.pop(key) for key in test if key in groups]:
-        notes.append(f"Left out {len(leaked):,} training prompt(s) that the test split has too.")
-    # Accuracy can be measured only where there is an answer.
-    keys = [k for k, g in groups.items() if g[0]["answer"] is not None] or list(groups)
-    total = len(keys)
-    if held_out is None:
-        count = min(1000, total - 1, max(1, total // 10, min(64, total // 5)))
+    if leaked := [groups.pop(key) for key in tests if key in groups]:
+        notes.append(f"Left out {len(leaked):,} training question(s) that the test split has too.")
+
+    # Accuracy can be measured only where there is an answer, so only such rows are held out.
+    keys = [key for key, group in groups.items() if group[0]["answer"] is not None] or list(groups)
+    if tests:
+        answered = [[r for r in group if r["answer"] is not None] for group in tests.values()]
+        chosen = list(filter(None, answered)) or list(tests.values())
+        count, test = 0, [group[0] for group in chosen[: int(held_out or 0) or None]]
     else:
-        count = int(held_out) if held_out >= 1 else max(1, round(total * held_out))
-        if count >= total and not test:
-            raise KitError(f"held_out={held_out} leaves none of the {total} prompts to train on.")
-    if test:
-        count, test = 0, dict(list(test.items())[: int(held_out or 0) or None])
-    else:
-        test = {key: groups.pop(key) for key in keys[:count]}
-    checks = max(0, min(200, len(groups) - 1, max(1, total // 20)))
-    validation = [groups.pop(key)[0] for key in keys[count : count + checks]]
-    splits = {
-        "train": [row for group in groups.values() for row in group],
-        "validation": validation,
-        "test": [group[0] for group in test.values()],
-    }
-    return splits, notes
+        count = _held_out_count(held_out, len(keys))
+        if count >= len(keys) and held_out:
+            raise KitError(
+                f"held_out={held_out} leaves none of the {len(keys)} questions to train on."
+            )
+        test = [groups.pop(key)[0] for key in keys[:count]]
+    to_validate = max(0, min(200, len(groups) - 1, max(1, len(keys) // 20)))
+    validation = [groups.pop(key)[0] for key in keys[count : count + to_validate]]
+    train = [record for group in groups.values() for record in group]
+    return {"train": train, "validation": validation, "test": test}, notes

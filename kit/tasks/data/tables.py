@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from kit.tasks.data import sheets
+from kit.tasks.data.json_files import read_json_file
+from kit.tasks.data.values import Record, check_bytes, check_rows, json_value
 from kit.types import KitError
 
-MAX_BYTES = 512 * 2**20
-MAX_ROWS = 2_000_000
 FORMATS = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
-
-Record = dict[str, Any]
 
 
 class MissingData(KitError):
@@ -34,39 +30,13 @@ class Table:
     notes: Sequence[str] = ()
 
 
-class SpelledFloat(float):
-    """A JSON number that remembers its spelling, so that the answer 1.10 stays 1.10."""
-
-    text: str
-
-    @classmethod
-    def of(cls, text: str) -> SpelledFloat:
-        number = cls(text)
-        number.text = text
-        return number
-
-
-def _plain(value: Any) -> Any:
-    if value is None or type(value) in (str, int, bool):
-        return value
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if type(value) in (float, SpelledFloat):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
-
-
-def _check_count(count: int, name: str) -> None:
-    if count > MAX_ROWS:
-        raise KitError(f"{name} has {count:,} rows; the limit is {MAX_ROWS:,}. Load a part of it.")
-
-
 def _rows(items: Any, name: str) -> list[Record]:
-    _check_count(len(items), name)
+    if not hasattr(items, "__len__"):
+        raise KitError(
+            f"{name} is streamed, but a task needs all its rows at once. Load it without "
+            'streaming=True, or take some rows, as in list(data["train"].take(10_000)).'
+        )
+    check_rows(len(items), name)
     if hasattr(items, "to_list"):
         items = items.with_format(None).to_list()
     rows = []
@@ -79,7 +49,7 @@ def _rows(items: Any, name: str) -> list[Record]:
                 'Each row must look like {"prompt": ..., "answer": ...}.'
             )
         if item:
-            rows.append(_plain(item))
+            rows.append(json_value(item, f"{name}, row {number},"))
     return rows
 
 
@@ -118,35 +88,18 @@ def _from_mapping(data: Mapping[str, Any], name: str) -> Table:
 
 def _from_memory(data: Any, name: str) -> Table:
     if hasattr(data, "iloc") and hasattr(data, "columns"):
-        _check_count(len(data), name)
+        check_rows(len(data), name)
         if not data.columns.is_unique:
             raise KitError(f"{name} has two columns of the same name. Rename one.")
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     if isinstance(data, Mapping):
         return _from_mapping(data, name)
-    if isinstance(data, list | tuple) or (_is_rows(data) and hasattr(data, "__len__")):
+    if isinstance(data, list | tuple) or _is_rows(data):
         return Table(name, _rows(data, name))
     raise KitError(
         f"Can't read rows from {name}, a {type(data).__name__}. "
         "Give a file, a DataFrame, a list of dicts or a datasets.Dataset."
     )
-
-
-def _json_values(text: str, name: str) -> Any:
-    """Read one JSON value, or several in a row as JSON Lines holds them."""
-    decode, gap = json.JSONDecoder(parse_float=SpelledFloat.of).raw_decode, re.compile(r"\s*")
-    values, at = [], 0
-    try:
-        while (space := gap.match(text, at)) and space.end() < len(text):
-            value, at = decode(text, space.end())
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise KitError(
-            f"{name}, line {error.lineno}, column {error.colno}, is not JSON: {error.msg}."
-        ) from None
-    except (ValueError, RecursionError):
-        raise KitError(f"{name} nests too deeply, or holds a number too long to read.") from None
-    return values[0] if len(values) == 1 else values
 
 
 def _from_parquet(path: Path) -> Table:
@@ -155,10 +108,10 @@ def _from_parquet(path: Path) -> Table:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            _check_count(file.metadata.num_rows, path.name)
+            check_rows(file.metadata.num_rows, path.name)
             return _from_memory(file.read().to_pylist(), path.name)
-    except pyarrow.ArrowException as error:
-        raise KitError(f"{path.name} is not a Parquet file: {error}") from None
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise KitError(f"{path.name} is not a Parquet file, or is damaged: {error}") from None
 
 
 def _from_file(
@@ -167,26 +120,20 @@ def _from_file(
     suffix = path.suffix.lower()
     if suffix not in FORMATS:
         raise KitError(f"Can't read {path.name}. Save it as one of: {', '.join(FORMATS)}.")
-    if (size := path.stat().st_size) > MAX_BYTES:
-        raise KitError(
-            f"{path.name} is {size >> 20:,} MiB; the limit is {MAX_BYTES >> 20} MiB. "
-            "Load a part of it."
-        )
+    check_bytes(path.stat().st_size, path.name)
     if suffix == ".parquet":
         return _from_parquet(path)
-    if suffix == ".xlsx":
-        lines = sheets.read_workbook(path, sheet, wanted)
-    else:
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise KitError(
-                f'{path.name} is not UTF-8 text. Save it as UTF-8 (in Excel, "CSV UTF-8").'
-            ) from None
+    try:
         if "json" in suffix:
-            return _from_memory(_json_values(text, path.name), path.name)
-        lines = sheets.read_delimited(text, path, wanted)
-    _check_count(len(lines) - 1, path.name)
+            return _from_memory(read_json_file(path), path.name)
+        if suffix == ".xlsx":
+            lines = sheets.read_workbook(path, sheet, wanted)
+        else:
+            lines = sheets.read_delimited(path, wanted)
+    except UnicodeDecodeError:
+        raise KitError(
+            f'{path.name} is not UTF-8 text. Save it as UTF-8 (in Excel, "CSV UTF-8").'
+        ) from None
     rows, notes = sheets.to_rows(lines, path.name, wanted, header)
     return Table(path.name, rows, notes=notes)
 
@@ -195,7 +142,14 @@ def _from_hub(name: str, subset: str | None, split: str | None) -> Table:
     import datasets
 
     try:
-        data = datasets.load_dataset(name, subset, split=split)
+        builder = datasets.load_dataset_builder(name, subset)
+        # Most datasets declare their size, so one that is too big needn't be downloaded.
+        if declared := (builder.info.splits or {}).get(split or "train"):
+            check_rows(declared.num_examples, name)
+        builder.download_and_prepare()
+        data = builder.as_dataset(split)
+    except KitError:
+        raise
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise KitError(

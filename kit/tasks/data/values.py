@@ -1,0 +1,72 @@
+"""The values that a record may hold, and the limits on how much data is read."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from kit.types import KitError
+
+MAX_BYTES = 512 * 2**20
+MAX_ROWS = 2_000_000
+MAX_DEPTH = 100
+
+Record = dict[str, Any]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class SpelledFloat(float):
+    """A JSON number that remembers its spelling, so that the answer 1.10 stays 1.10."""
+
+    text: str
+
+    @classmethod
+    def of(cls, text: str) -> SpelledFloat:
+        number = cls(text)
+        number.text = text
+        return number
+
+
+def check_rows(count: int, name: str) -> None:
+    if count > MAX_ROWS:
+        raise KitError(f"{name} has more rows than the limit of {MAX_ROWS:,}. Load a part of it.")
+
+
+def check_bytes(size: int, name: str) -> None:
+    if size > MAX_BYTES:
+        raise KitError(
+            f"{name} is {size >> 20:,} MiB; the limit is {MAX_BYTES >> 20} MiB. Load a part of it."
+        )
+
+
+def json_value(value: Any, where: str, depth: int = 0) -> Any:
+    """Return a value as plain JSON data, or refuse one that no tokenizer or log could take."""
+    if type(value) is str and not value.isascii() and (half := _SURROGATE.search(value)):
+        raise KitError(
+            f"{where} holds {half[0]!a}, which is half of a character (a lone surrogate). "
+            "This happens when text is cut in the middle of an emoji. Delete it."
+        )
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if value is None or type(value) in (str, int, bool, float, SpelledFloat):
+        return value
+    if depth > MAX_DEPTH:
+        raise KitError(f"{where} nests too deeply. Keep to {MAX_DEPTH} levels of lists or objects.")
+    if isinstance(value, Mapping):
+        return {
+            json_value(str(key), where): json_value(item, where, depth + 1)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [json_value(item, where, depth + 1) for item in value]
+    return json_value(value.tolist() if hasattr(value, "tolist") else str(value), where, depth + 1)
+
+
+def cell_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return value.text if isinstance(value, SpelledFloat) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,52 @@
+import pytest
+
+import kit
+from kit.tasks import leaks
+
+ROWS = [{"question": f"What is {n} + 7?", "answer": n + 7} for n in range(100)]
+
+
+def answers(task, *splits):
+    return {task.problem(s, 0, i).data["answer"] for s in splits for i in range(task.size(s))}
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(ROWS, {"held_out": 50}), (ROWS[:50], {"held_out": 30}), (ROWS, {"system": "Hi"})],
+)
+def test_trained_questions_stay_out_when_the_splits_move(tmp_path, capsys, rows, options):
+    first, later = kit.load_task(ROWS[:80], held_out=5), kit.load_task(rows, **options)
+    leaks.note_training(first, tmp_path)
+    held_out, trained = answers(later, "test"), answers(first, "train")
+    assert held_out & trained
+
+    clean = leaks.unseen(later, tmp_path)
+    assert answers(clean, "test") == held_out - trained
+    assert not answers(clean, "validation") & trained
+    assert clean.fingerprint != later.fingerprint and answers(later, "test") == held_out
+    assert f"trained on {len(held_out & trained)} of the {len(held_out)}" in capsys.readouterr().out
+
+
+def test_an_unchanged_task_is_evaluated_as_it_is(tmp_path, capsys):
+    for task in (kit.load_task(ROWS), kit.load_task("guess")):
+        leaks.note_training(task, tmp_path)
+        assert leaks.unseen(task, tmp_path) is task
+    assert not capsys.readouterr().out
+
+
+def test_every_earlier_split_counts_also_in_a_mixture(tmp_path):
+    def mixed(held_out):
+        sums = kit.load_task(ROWS, held_out=held_out)
+        return kit.load_task({"sums": sums, "rooms": kit.load_task("lookup")})
+
+    for held_out in (30, 2, 30):
+        leaks.note_training(mixed(held_out), tmp_path)
+    sums = leaks.unseen(mixed(30), tmp_path).parts["sums"]
+    assert answers(sums, "test") == answers(mixed(2).parts["sums"], "test", "validation")
+
+
+def test_a_test_split_that_was_all_trained_on_is_refused(tmp_path):
+    leaks.note_training(first := kit.load_task(ROWS), tmp_path)
+    later = kit.load_task({"train": ROWS, "test": first.splits["train"][:5]})
+    with pytest.raises(kit.KitError, match="none is left"):
+        leaks.unseen(later, tmp_path)
