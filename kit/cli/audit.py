@@ -9,11 +9,13 @@ from typing import Annotated
 
 import typer
 
+from kit.tasks.load import DEFAULT_TASK
+
 
 def audit(
     task: Annotated[
         str, typer.Option(help="A task's name, a data file or FILE.py:NAME.")
-    ] = "layout",
+    ] = DEFAULT_TASK,
     reward: Annotated[
         list[str] | None, typer.Option(help="FILE.py:FUNCTION, in place of the task's rewards.")
     ] = None,

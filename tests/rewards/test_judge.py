@@ -20,6 +20,8 @@ class Handler(BaseHTTPRequestHandler):
         answer = self.server.respond(body["messages"][0]["content"])
         if answer is not None:
             self.send_response(answer if isinstance(answer, int) else 200)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After-Ms", "1")
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [{"message": {"content": answer}}]}).encode())
 
