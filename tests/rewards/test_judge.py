@@ -18,12 +18,18 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
         answer = self.server.respond(body["messages"][0]["content"])
-        if answer is not None:
-            self.send_response(answer if isinstance(answer, int) else 200)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After-Ms", "1")
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": answer}}]}).encode())
+        if answer is None:
+            return
+        status = answer if isinstance(answer, int) else 200
+        choice = answer if isinstance(answer, dict) else {"message": {"content": answer}}
+        sent = {"choices": [choice]}
+        if refused := [name for name in self.server.refuses if name in body]:
+            status, sent = 400, {"error": {"message": f"Unsupported parameter: '{refused[0]}'"}}
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(sent).encode())
 
     def log_message(self, *args):
         pass
@@ -33,6 +39,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
+        server.refuses = ()
         server.respond = lambda question: "Score: 9" if '"good' in question else "Score: 2"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -85,7 +92,13 @@ def test_passing_failures_are_retried(server):
 
 @pytest.mark.parametrize(
     ("answer", "reason", "requests"),
-    [(500, "HTTP 500", 2), (401, "HTTP 401", 1), ("Hmm.", "no score in the verdict", 1)],
+    [
+        (500, "HTTP 500", 2),
+        (400, "HTTP 400", 1),
+        ("Hmm.", "no score in the verdict", 1),
+        ({"message": {"content": None}}, "no score in the verdict", 1),
+        ({"message": 7}, "the answer is not a chat completion", 1),
+    ],
 )
 def test_a_failure_is_none_counted_and_not_cached(server, answer, reason, requests):
     server.respond = lambda question: answer if '"bad"' in question else "0"
@@ -96,6 +109,33 @@ def test_a_failure_is_none_counted_and_not_cached(server, answer, reason, reques
     assert len(server.requests) == requests + 1
     server.respond = lambda question: "5"
     assert judged(judge, "bad") == [0.5]
+
+
+def test_a_reasoning_model_is_asked_without_the_settings_that_it_refuses(server):
+    server.refuses = ("max_tokens", "temperature")
+    judge = Judge("r", "m", url=server.url, max_new_tokens=900, retries=0)
+    assert (judged(judge, "good") + judged(judge, "bad"), judge.failures) == ([0.9, 0.2], {})
+    sent = [body for _, _, body in server.requests]
+    assert (len(sent), sent[0]["temperature"], sent[-1]["max_completion_tokens"]) == (4, 0, 900)
+
+
+def test_a_judge_that_runs_out_of_tokens_while_thinking_says_what_to_raise(server):
+    server.respond = lambda question: {"message": {"content": None}, "finish_reason": "length"}
+    with pytest.warns(RuntimeWarning, match="used its 32 tokens.*Raise max_new_tokens"):
+        assert judged(Judge("r", "m", url=server.url), "a") == [None]
+    assert len(server.requests) == 1
+
+
+def test_no_key_is_sent_unless_one_was_given_and_half_an_emoji_is_judged(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-another-server")
+    assert judged(Judge("r", "m", url=server.url), "good \ud83d") == [0.9]
+    assert server.requests[0][1] is None
+
+
+def test_a_cache_that_cant_be_written_is_refused_at_once(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(KitError, match="as its cache"):
+        Judge("r", Scripted(lambda env, rng: "1"), cache=tmp_path / "file" / "cache.db")
 
 
 def test_a_silent_server_times_out(server):
