@@ -99,6 +99,13 @@ def _identifier(column: str) -> str:
     return re.sub(r"\W+", "_", column.strip()).casefold()
 
 
+def _copied(value: Any) -> Any:
+    """Copy a column's lists and dicts, so that a reward that changes them spoils no other call."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple, set) else value
+
+
 def _select(
     reward: Reward, signature: Signature, offered: Mapping[str, Any], sample: Sample
 ) -> dict[str, Any]:
@@ -118,7 +125,7 @@ def _select(
                 "Rename the argument (the reply is `completion`), give it a default, or pass "
                 f'columns={{"{name}": "{example}"}} to load_task.\n{describe(sample)}'
             )
-    return chosen
+    return {name: _copied(value) for name, value in chosen.items()}
 
 
 def plain_arguments(

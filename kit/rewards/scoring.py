@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import math
@@ -70,16 +71,26 @@ def _loop() -> asyncio.AbstractEventLoop:
     # A notebook's own loop is busy running the cell. This one lasts, because async clients bind
     # themselves to the first loop they meet.
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="kit-rewards", daemon=True).start()
+
+    def run() -> None:
+        while True:
+            # A task that calls sys.exit() stops the loop, although its caller gets the error too.
+            with contextlib.suppress(SystemExit):
+                loop.run_forever()
+
+    threading.Thread(target=run, name="kit-rewards", daemon=True).start()
     return loop
 
 
-def _raised(reward: Reward, error: Exception, where: str) -> RewardError:
+def _raised(reward: Reward, error: BaseException, where: str) -> RewardError:
     frames = traceback.extract_tb(error.__traceback__)[1:]
     line = f"\n  at {frames[0].filename}:{frames[0].lineno}: {frames[0].line}" if frames else ""
+    what = f"raised {type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        what = f"called sys.exit({error})"
     return RewardError(
-        f"Reward `{reward.name}` raised {type(error).__name__}: {error}{line}\n"
-        f"Mend it, or return a low score or None for such replies.\n{where}"
+        f"Reward `{reward.name}` {what}{line}\n"
+        f"Fix it, or return a low score or None for such replies.\n{where}"
     )
 
 
@@ -90,7 +101,7 @@ def _call(reward: Reward, calls: Sequence[tuple[Mapping[str, Any], str]]) -> lis
         try:
             result = reward.function(**arguments)
             results.append(list(result) if isinstance(result, Iterator) else result)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise _raised(reward, error, where) from error
     if not any(map(inspect.isawaitable, results)):
         return results
@@ -98,7 +109,7 @@ def _call(reward: Reward, calls: Sequence[tuple[Mapping[str, Any], str]]) -> lis
     async def finish(result: Awaitable[Any] | Any, where: str) -> Any:
         try:
             return await result if inspect.isawaitable(result) else result
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise _raised(reward, error, where) from error
 
     async def finish_all() -> list[Any]:

@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -102,6 +103,13 @@ async def fails_later(completion):
     return 1 / (completion != "bad")
 
 
+async def exits_in_a_task(completion):
+    async def run():
+        return completion != "bad" or sys.exit(3)
+
+    return await asyncio.create_task(run())
+
+
 @pytest.mark.parametrize(
     ("function", "cause", "reply"),
     [
@@ -116,6 +124,9 @@ async def fails_later(completion):
         (lambda completions, solution, **kwargs: [], "asks for `solution`", "ok"),
         (lambda completion: 1 / (completion != "bad"), "ZeroDivisionError", "bad"),
         (lambda completions: [1 / (c != "bad") for c in completions], "ZeroDivision", "bad"),
+        (lambda completion: completion != "bad" or sys.exit(), "called sys.exit", "bad"),
+        (lambda completions: [c != "bad" or sys.exit(0) for c in completions], "sys.exit", "bad"),
+        (exits_in_a_task, r"sys.exit\(3\)", "bad"),
         (fails_later, "ZeroDivisionError", "bad"),
     ],
 )
@@ -124,6 +135,18 @@ def test_a_mistake_stops_with_the_rewards_name_and_the_sample(function, cause, r
         score([Reward(function, name="mine")], samples("ok", "fine", "bad"))
     assert "`mine`" in str(caught.value)
     assert f"reply:  '{reply}'" in str(caught.value)
+
+
+def test_a_reward_that_changes_its_row_changes_only_its_own_copy():
+    def plain(completion, facts):
+        return facts["words"].pop()
+
+    def batched(completions, **kwargs):
+        return [facts["words"].pop() for facts in kwargs["facts"]]
+
+    facts = {"words": [1, 2, 3]}
+    assert score([plain, batched], samples("a", "b", facts=facts)).totals == [6, 6]
+    assert facts == {"words": [1, 2, 3]}
 
 
 def test_names_are_made_unique():
