@@ -9,6 +9,13 @@ from collections.abc import Callable
 from kit.types import KitError
 
 
+def made_by(function: Callable[..., float], *arguments: object) -> Callable[..., float]:
+    """Note on a reward the call that makes it again, for a published run's recipe."""
+    call = f"kit.rewards.{function.__name__}({', '.join(map(repr, arguments))})"
+    vars(function)["expression"] = call
+    return function
+
+
 def tags(*names: str) -> Callable[[str], float]:
     """Require `<name>text</name>` once for each name, in order, with nothing outside them."""
     names = tuple(name.strip("<>") for name in names) or ("think", "answer")
@@ -20,7 +27,7 @@ def tags(*names: str) -> Callable[[str], float]:
     def tags(completion: str) -> float:
         return float(pattern.fullmatch(completion.strip()) is not None)
 
-    return tags
+    return made_by(tags, *names)
 
 
 def regex(pattern: str | re.Pattern[str]) -> Callable[[str], float]:
@@ -33,7 +40,7 @@ def regex(pattern: str | re.Pattern[str]) -> Callable[[str], float]:
     def regex(completion: str) -> float:
         return float(compiled.fullmatch(completion.strip()) is not None)
 
-    return regex
+    return made_by(regex, pattern) if isinstance(pattern, str) else regex
 
 
 def _refuse(constant: str) -> None:
@@ -50,4 +57,4 @@ def json_object(*keys: str) -> Callable[[str], float]:
             return 0.0
         return float(isinstance(value, dict) and all(key in value for key in keys))
 
-    return json_object
+    return made_by(json_object, *keys)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from kit.rewards.answers import references
 from kit.rewards.extract import final_answer, normalise
+from kit.rewards.formats import made_by
 from kit.types import KitError
 
 # Scripts without spaces (Thai to Khmer, kana, Han) count by the character. Long words are split,
@@ -54,4 +55,4 @@ def overlong(limit: int, buffer: int | None = None) -> Callable[..., float]:
             -1.0 if truncated else max(-1.0, min(0.0, (limit - span - len(completion_ids)) / span))
         )
 
-    return overlong
+    return made_by(overlong, limit, span)

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import kit
 from kit import rewards
 from kit.types import KitError
 
@@ -125,6 +126,8 @@ def test_accuracy_compares_as_the_answer_calls_for(reply, answer, expected):
 def test_a_format_reward_takes_the_whole_reply(reward, good, bad):
     assert reward(good) == 1
     assert {reward(reply) for reply in bad} == {0}
+    again = eval(reward.expression, {"kit": kit})
+    assert (again(good), again(bad[0])) == (1, 0)
 
 
 @pytest.mark.parametrize(
