@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import importlib.metadata
 import os
 import tomllib
-import zipfile
 from email import message_from_string
 from pathlib import Path
+from unittest.mock import patch
 
 from kit.types import KitError
 
@@ -31,38 +29,30 @@ def wheel(folder: str | os.PathLike[str]) -> Path:
 
     The same kit gives the same bytes, so the Hub sees no change in a second upload.
     """
+    from wheel.wheelfile import WheelFile  # The set-up cell imports this module before installing.
+
     metadata = _metadata()
     stem = f"grpo_kit-{message_from_string(metadata)['Version']}"
-    files = {
-        f"kit/{path.relative_to(PACKAGE).as_posix()}": path.read_bytes()
-        for path in PACKAGE.rglob("*")
-        if path.suffix in _SUFFIXES and "/." not in f"/{path.relative_to(PACKAGE).as_posix()}"
-    }
-    files |= {f"kit/{SHIPPED}/{path.name}": path.read_bytes() for path in notebooks()}
-    files = dict(sorted(files.items()))
-    files[f"{stem}.dist-info/METADATA"] = metadata.encode()
-    files[f"{stem}.dist-info/WHEEL"] = _WHEEL.encode()
-    record = "".join(f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items())
-    files[f"{stem}.dist-info/RECORD"] = f"{record}{stem}.dist-info/RECORD,,\n".encode()
+    files = {f"{SHIPPED}/{path.name}": path for path in notebooks()}
+    for path in PACKAGE.rglob("*"):
+        name = path.relative_to(PACKAGE).as_posix()
+        if path.suffix in _SUFFIXES and "/." not in f"/{name}":
+            files[name] = path
 
-    path = Path(folder) / f"{stem}-py3-none-any.whl"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, data in files.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = 0o100644 << 16
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
-    return path
+    target = Path(folder) / f"{stem}-py3-none-any.whl"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with patch.dict(os.environ, SOURCE_DATE_EPOCH="0"), WheelFile(target, "w") as archive:
+        for name in sorted(files):
+            archive.writestr(f"kit/{name}", files[name].read_bytes())
+        archive.writestr(f"{stem}.dist-info/METADATA", metadata)
+        archive.writestr(f"{stem}.dist-info/WHEEL", _WHEEL)
+    return target
 
 
 def requirements() -> list[str]:
     """Return the kit's pins, without those of its extras."""
     needs = message_from_string(_metadata()).get_all("Requires-Dist", [])
     return [need for need in needs if "extra ==" not in need]
-
-
-def _digest(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
 
 
 def _metadata() -> str:
