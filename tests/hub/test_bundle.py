@@ -27,6 +27,7 @@ SETUP = next(cell.source for cell in CELLS if cell.id == "setup")
 SHORT = {"steps": 2, "warm_start_steps": 2, "groups": 1, "group_size": 2, "eval_episodes": 2}
 SHORT |= {"validate_every": 0}
 TRAIN = """
+import sys
 from kit.cli import main
 for arguments in (
     "train --backend transformers --steps 2 --warm-start-steps 2 --groups 1 --group-size 2 "
@@ -63,7 +64,10 @@ class Elsewhere:
     def set_up(self, source, then="", *arguments, **env):
         field, code = "KIT_SOURCE = ", SETUP.splitlines()
         code = [f"{field}{str(source)!r}" if line.startswith(field) else line for line in code]
-        command = [self.python, "-c", "\n".join([*code, then]), *map(str, arguments)]
+        cell = self.prefix / "cell.ipy"
+        cell.write_text("\n".join([*code, then]))
+        command = [self.python, "-m", "IPython", "--colors=nocolor", cell, *arguments]
+        env |= {"IPYTHONDIR": str(self.prefix / "ipython")}
         options = {"cwd": self.folder, "env": self.env | env, "capture_output": True, "text": True}
         return subprocess.run(command, **options)
 
@@ -114,7 +118,7 @@ def test_installed_from_a_git_url_the_kit_trains_evaluates_and_builds_a_space(
     elsewhere, repository, tiny_model, hub
 ):
     done = elsewhere.set_up(repository.as_uri(), TRAIN, tiny_model)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     assert f"ready, in {elsewhere.site / 'kit'}" in done.stdout
     assert_finished(elsewhere.folder / "run", elsewhere.folder / "site")
     assert_no_token(hub, elsewhere.folder)
@@ -164,14 +168,23 @@ def test_a_published_space_is_a_source_that_needs_no_token(elsewhere, hub, tmp_p
     kit.publish(text_run(tmp_path / "run"), "demo", private=False)
     hub.sign_out()
     done = elsewhere.set_up("tester/demo", "assert 'huggingface_hub' not in sys.modules")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     assert f"ready, in {elsewhere.site / 'kit'}" in done.stdout
 
 
 @pytest.mark.parametrize("source", ["", "no such folder"])
 def test_with_no_source_the_cell_says_what_to_set(elsewhere, source):
     done = elsewhere.set_up(source)
-    assert "Set it to a git URL" in done.stderr and "Installing" not in done.stdout
+    assert done.returncode and "AssertionError: The kit isn't here" in done.stdout
+    assert not (elsewhere.site / "kit").exists()
+
+
+@pytest.mark.parametrize("name", ["my kit", "kit"])
+def test_a_folder_is_a_source_whatever_its_name(elsewhere, repository, name):
+    shutil.copytree(repository, elsewhere.folder / name)
+    done = elsewhere.set_up(name, "assert callable(pip_install) and kit.Run")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"ready, in {elsewhere.site / 'kit'}" in done.stdout
 
 
 def test_a_kit_beside_the_notebook_is_used_without_installing(elsewhere, repository):
@@ -180,9 +193,8 @@ def test_a_kit_beside_the_notebook_is_used_without_installing(elsewhere, reposit
     assert done.stdout == f"The kit is ready, in {repository / 'kit'}.\n"
 
 
-def test_in_colab_a_pin_that_would_replace_numpy_stops_the_install(elsewhere, tmp_path):
-    (elsewhere.folder / "kit").mkdir()
-    (elsewhere.folder / "kit/rollout.py").touch()
+def test_in_colab_a_pin_that_would_replace_numpy_stops_the_install(elsewhere, repository, tmp_path):
+    shutil.copytree(repository, elsewhere.folder, dirs_exist_ok=True)
     (elsewhere.folder / "requirements.txt").write_text("numpy==0.1")
     with zipfile.ZipFile(tmp_path / "numpy-0.1-py3-none-any.whl", "w") as wheel:
         wheel.writestr(
@@ -190,4 +202,4 @@ def test_in_colab_a_pin_that_would_replace_numpy_stops_the_install(elsewhere, tm
         )
         wheel.writestr("numpy-0.1.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any")
     env = {"COLAB_RELEASE_TAG": "test", "PIP_FIND_LINKS": str(tmp_path), "PIP_DRY_RUN": "1"}
-    assert "(constraint) numpy==" in elsewhere.set_up("", **env).stderr
+    assert "(constraint) numpy==" in elsewhere.set_up("", **env).stdout

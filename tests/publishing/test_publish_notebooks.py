@@ -27,15 +27,16 @@ def cell(path, name):
 
 
 def source_of(path):
-    return ast.literal_eval(ast.parse(cell(path, "setup").source).body[0].value)
+    return ast.literal_eval(ast.parse(cell(path, "setup").source.splitlines()[1]).body[0].value)
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*.*") if path.is_file()}
 
 
-def test_every_notebook_has_the_same_setup_cell():
-    assert len({cell(path, "setup").source for path in bundle.notebooks()}) == 1
+def test_every_notebook_has_the_same_short_setup_cell():
+    (source,) = {cell(path, "setup").source for path in bundle.notebooks()}
+    assert len(source.splitlines()) <= 15
 
 
 @pytest.mark.parametrize(
