@@ -104,11 +104,13 @@ class Curriculum:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._draws, self._level = state["draws"], state["level"]
-        self._dealt = list(state["dealt"])
-        self._success = [list(seen) for seen in state["success"]]
+        """Continue from a snapshot, which may have been taken with more or fewer levels."""
+        levels = self._levels
+        self._draws, self._level = state["draws"], min(state["level"], levels - 1)
+        self._dealt = [*state["dealt"], *[0] * levels][:levels]
+        self._success = [list(seen) for seen in [*state["success"], *[()] * levels][:levels]]
         self._memory = {
-            kind: [(level, index, tuple(lead_in)) for level, index, lead_in in keys]
+            kind: [(level, i, tuple(lead_in)) for level, i, lead_in in keys if level < levels]
             for kind, keys in state["memory"].items()
         }
 

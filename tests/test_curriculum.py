@@ -158,3 +158,15 @@ def test_hard_draws_double_with_each_level_in_every_stretch_and_repeat_no_proble
         counts = Counter(problem.level for problem, _ in drawn[start : start + cycle])
         assert counts == {level: 2**level for level in range(levels)}
     assert len({(problem.level, problem.index) for problem, _ in drawn}) == len(drawn)
+
+
+@pytest.mark.parametrize("kind", ["uniform", "adaptive"])
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (4, 2)])
+def test_a_snapshot_is_restored_with_another_number_of_levels(kind, before, after):
+    old, new = (
+        Curriculum(Edits(levels=4), Config(curriculum=kind, levels=n)) for n in (before, after)
+    )
+    train(old, 40, lambda problem: 0.75, "oops")
+    new.restore(json.loads(json.dumps(old.state())))
+    drawn = train(new, 40, lambda problem: 0.75, "oops")
+    assert {level for level, _, _ in drawn} == set(range(after))
