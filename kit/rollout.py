@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from kit.types import (
     Env,
@@ -71,19 +71,17 @@ def take_turn(env: Env, query: Query, reply: Reply) -> Turn:
     return Turn(query.messages, reply, step)
 
 
-def _offers(
-    policy: Policy, queries: list[Query], histories: list[list[Turn]], n: int, sampling: Sampling
-) -> list[list[Reply]]:
-    """At temperature 0, a model that is stuck on a prompt isn't asked it again."""
-    known = [
-        None
-        if sampling.temperature
-        else next((t.reply for t in turns if t.reply.ids and t.prompt == query.messages), None)
-        for query, turns in zip(queries, histories, strict=True)
-    ]
-    new = [query for query, reply in zip(queries, known, strict=True) if not reply]
-    drawn = iter(policy.sample(new, n, sampling) if new else ())
-    return [[reply] * n if reply else next(drawn) for reply in known]
+@dataclass
+class _Game:
+    """An episode that is being played."""
+
+    problem: Problem
+    env: Env
+    turns: list[Turn] = field(default_factory=list)
+    answered: dict[str, Reply] = field(default_factory=dict)  # a model's replies, by prompt
+
+    def state(self) -> State:
+        return State(self.problem, tuple(turn.reply.text for turn in self.turns))
 
 
 def play(
@@ -100,25 +98,33 @@ def play(
 
     With `choose`, the policy offers `n` replies a turn and `choose` picks the one to play.
     """
-    histories: list[list[Turn]] = [[] for _ in problems]
+    # At temperature 0, a model that sees a prompt again would reply the same, so it isn't asked.
+    repeats = task.credit == "state" and not sampling.temperature
     with ExitStack() as stack:
-        envs = [stack.enter_context(started(task, State(problem))) for problem in problems]
-        live = list(range(len(problems)))
+        games = [_Game(p, stack.enter_context(started(task, State(p)))) for p in problems]
+        live = dict(enumerate(games))
         for turn in range(task.max_turns):
-            queries = [
-                next_query(task, envs[i], histories[i], seed_of(seed, i, turn)) for i in live
-            ]
-            offers = _offers(policy, queries, [histories[i] for i in live], n, sampling)
-            for i, query, replies in zip(live, queries, offers, strict=True):
-                state = State(problems[i], tuple(past.reply.text for past in histories[i]))
-                reply = choose(state, query.messages, replies) if choose else replies[0]
-                histories[i].append(take_turn(envs[i], query, reply))
-                if histories[i][-1].step.done or turn == task.max_turns - 1:
+            queries = {
+                i: next_query(task, game.env, game.turns, seed_of(seed, i, turn))
+                for i, game in live.items()
+            }
+            keys = {i: repr(query.messages) if repeats else "" for i, query in queries.items()}
+            new = [query for i, query in queries.items() if keys[i] not in live[i].answered]
+            drawn = iter(policy.sample(new, n, sampling) if new else ())
+            for i, query in queries.items():
+                game = live[i]
+                known = game.answered.get(keys[i])
+                replies = [known] * n if known else next(drawn)
+                reply = choose(game.state(), query.messages, replies) if choose else replies[0]
+                if repeats and reply.ids:
+                    game.answered[keys[i]] = reply
+                game.turns.append(take_turn(game.env, query, reply))
+                if game.turns[-1].step.done or turn == task.max_turns - 1:
+                    del live[i]
                     finished()
-            live = [i for i in live if not histories[i][-1].step.done]
             if not live:
                 break
-    return [Episode(p, tuple(turns)) for p, turns in zip(problems, histories, strict=True)]
+    return [Episode(game.problem, tuple(game.turns)) for game in games]
 
 
 def try_reply(task: Task, state: State, prompt: list[Message], reply: Reply) -> Episode:
@@ -130,7 +136,7 @@ def try_reply(task: Task, state: State, prompt: list[Message], reply: Reply) -> 
 def branch(
     policy: Policy, task: Task, states: Sequence[State], n: int, sampling: Sampling, seed: int = 0
 ) -> list[list[Episode]]:
-    """Draw a group of `n` for each state: next replies, or whole episodes, as the task's credit."""
+    """Draw a group of `n` for each state: whole episodes, or with state credit next replies."""
     if task.credit == "episode":
         problems = [state.problem for state in states for _ in range(n)]
         episodes = play(policy, task, problems, sampling, seed)
@@ -151,18 +157,14 @@ def samples_of(task: Task, episode: Episode) -> list[Sample]:
 
     That sample has the last reply and its `info`, and the sum of what the environment paid.
     """
-    samples = [
-        Sample(
-            turn.prompt,
-            turn.reply,
-            {**episode.problem.data, **turn.step.info, "env_reward": turn.step.reward},
-        )
-        for turn in episode.turns
-    ]
+
+    def sample(turn: Turn, paid: float) -> Sample:
+        columns = {**episode.problem.data, **turn.step.info, "env_reward": paid}
+        return Sample(turn.prompt, turn.reply, columns)
+
     if task.credit == "state":
-        return samples
-    paid = sum(turn.step.reward for turn in episode.turns)
-    return [replace(samples[-1], columns={**samples[-1].columns, "env_reward": paid})]
+        return [sample(turn, turn.step.reward) for turn in episode.turns]
+    return [sample(episode.turns[-1], sum(turn.step.reward for turn in episode.turns))]
 
 
 def pictures_of(task: Task, state: State, turns: Sequence[Turn]) -> list[str | None]:

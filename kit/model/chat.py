@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -35,14 +36,21 @@ class Chat:
         previous = query.previous
         if previous is None or not previous.ids:
             return self.encode(self._render(query.messages, True))
-        said = max(
-            i
-            for i, message in enumerate(query.messages)
-            if message == {"role": "assistant", "content": previous.text}
-        )
-        glue = self.encode(self._after_reply(query.messages[:said], query.messages[said + 1 :]))
+        messages, reply = query.messages, {"role": "assistant", "content": previous.text}
+        said = next(i for i in reversed(range(len(messages))) if messages[i] == reply)
+        # Only the text after the last reply is new. For most templates it doesn't depend on the
+        # turns in between, so those aren't rendered again.
+        first = next(i for i, message in enumerate(messages) if message["role"] == "assistant")
+        before = messages[: said if self._counts_turns else first]
+        glue = self.encode(self._after_reply(before, messages[said + 1 :]))
         closed = previous.ids[-1] in self.stop and glue[:1] == (self.end,)
         return previous.prompt_ids + previous.ids + glue[closed:]
+
+    @cached_property
+    def _counts_turns(self) -> bool:
+        """Say whether the template writes a turn differently later on, as in "Round 2"."""
+        user, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}
+        return self._after_reply([user], [user]) != self._after_reply([user, reply, user], [user])
 
     def _after_reply(self, before: list[Message], after: list[Message]) -> str:
         messages = [*before, {"role": "assistant", "content": _MARK}, *after]
