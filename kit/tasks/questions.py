@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from kit.rewards import accuracy
-from kit.rewards.answers import gold
-from kit.rewards.extract import as_text
+from kit.rewards.answers import gold, references
 from kit.types import Episode, KitError, Message, Problem, Reward, Sample, Step, Task, seed_of
 
 _SPLIT_BY_HASH = ("train", "train", "train", "validation", "test")
@@ -80,9 +79,9 @@ class QuestionTask(Task):
 
     def phrase(self, answer: object, worked: bool) -> str | None:
         """Write an answer as a reply. `worked` keeps a solution that leads up to `####`."""
-        if answer is None:
+        if not (accepted := references(answer)):
             return None
-        text = as_text(answer)
+        text = accepted[0]
         if self.reply and not (worked and "####" in text and "####" in self.reply):
             return self.reply.replace("{answer}", gold(text))
         if worked:

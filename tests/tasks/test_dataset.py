@@ -212,6 +212,20 @@ def test_rows_of_a_sources_test_split_are_held_out_only_with_an_answer():
     assert sorted(row["answer"] for row in task.splits["test"]) == ["1", "3", "5", "7", "8"]
 
 
+@pytest.mark.parametrize(("odd", "accuracy"), [([], "auto"), ([" "], "auto"), ("n/a", "numeric")])
+def test_a_reply_that_is_always_right_is_marked_so_beside_unusable_answers(odd, accuracy):
+    rows = [{"question": f"q{n}", "answer": 7 if n % 2 else odd} for n in range(60)]
+    with pytest.warns(DataWarning):
+        task = kit.load_task(rows, accuracy=accuracy)
+    assert set(kit.evaluate(Scripted(lambda env, rng: "7"), task).scores) == {1}
+
+
+def test_of_several_accepted_answers_the_first_is_demonstrated():
+    task = kit.load_task([{"question": f"q{n}", "answer": ["NYC", "New York"]} for n in range(5)])
+    assert task.demonstrate(task.start(task.problem("train", 0, 0)), random.Random(), True) == "NYC"
+    assert "alternatives" in task.describe()
+
+
 def test_long_prompts_are_reported_and_never_cut():
     rows = [*ROWS, {"question": "x" * 5000, "answer": "1"}]
     with pytest.warns(DataWarning, match="4,000 characters, kept whole: data row 5"):

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from kit import rewards
-from kit.rewards.answers import gold
+from kit.rewards.answers import gold, references
 from kit.tasks.data.columns import Template, fields_of
 from kit.tasks.data.records import ColumnMap, build_record, map_columns, prompt_text
 from kit.tasks.data.splits import split_records
@@ -78,6 +78,21 @@ def _build(
     return kept, doubts
 
 
+def _has_alternatives(answer: object) -> bool:
+    return isinstance(answer, list) and len(references(answer)) > 1
+
+
+def _hold_out_only_numbers(splits: dict[str, list[Record]], name: str) -> list[str]:
+    """Drop the held-out rows that a numeric check can't mark, or they would count as failures."""
+    before = len(splits["test"])
+    for split in ("validation", "test"):
+        splits[split] = [r for r in splits[split] if rewards.numeric("", r["answer"]) is not None]
+    if before and not splits["test"]:
+        raise KitError(f'No held-out answer of {name} is a number. Leave out accuracy="numeric".')
+    dropped = before - len(splits["test"])
+    return [f"Left out {dropped} held-out row(s) whose answer isn't a number."] if dropped else []
+
+
 def _check_options(accuracy: str, held_out: object, **counts: object) -> None:
     if accuracy not in _CHECKS:
         raise KitError(f"accuracy={accuracy!r} is not one of: {', '.join(_CHECKS)}.")
@@ -134,6 +149,13 @@ class DatasetTask(QuestionTask):
             doubts = [doubt for doubt in doubts if "No answers" not in doubt]
         self.rows = rows + given
         self.splits, notes = split_records(rows, given, held_out)
+        if accuracy == "numeric" and answers:
+            doubts += _hold_out_only_numbers(self.splits, table.name)
+        if any(_has_alternatives(row["answer"]) for row in self.rows):
+            notes.append(
+                "Answers that are lists of text are read as alternatives, and any one is right. "
+                "To ask for the whole list, give it as JSON text."
+            )
         self.notes = [*table.notes, *notes, *doubts]
         self.rewards = (Reward(_CHECKS[accuracy]),) if answers else ()
         if not answers or accuracy == "similarity":

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kit.rewards.answers import references
 from kit.rollout import text_of
 from kit.tasks.data.columns import (
     Template,
@@ -118,6 +119,8 @@ def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | Non
         prompt = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     if not isinstance(answer, list | dict):
         answer = cell_text(answer).strip() or None
+    elif not references(answer):
+        answer = None
     built = {"prompt": prompt, "answer": answer}
     built |= {name: value for name, value in row.items() if name not in built}
     return built | {new: value_at(built, old) for new, old in column_map.aliases.items()}
