@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -14,6 +15,7 @@ from typer import Argument, Option, Typer
 
 from kit.cli.settings import given, with_settings
 from kit.config import Config
+from kit.tasks.load import DEFAULT_TASK
 from kit.types import KitError
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ def launch(
     repo: Annotated[
         str | None, Option(help="The private Hub repo for the run. Default: grpo-kit-TASK")
     ] = None,
-    task: Annotated[str, Option(help="A task's name or a data file.")] = "layout",
+    task: Annotated[str, Option(help="A task's name or a data file.")] = DEFAULT_TASK,
     prompt: Annotated[str | None, Option(help='A data file\'s column, or "{A} {B}".')] = None,
     answer: Annotated[str | None, Option(help="A data file's answer column.")] = None,
     model: Annotated[str | None, Option(help="A Hub name.")] = None,
@@ -61,7 +63,7 @@ def launch(
 
     The schedule is full unless you name another, though the defaults shown are the smoke one's.
     """
-    from kit.hub.jobs.launch import default_repo, plan_and_launch
+    from kit.hub.jobs.launch import plan_and_launch
     from kit.rewards.source import load_reward
 
     if not set(secret or ()) <= set(os.environ):
@@ -83,12 +85,17 @@ def launch(
             "on_change": on_change,
         }
         plan, started = plan_and_launch(
-            task, repo or default_repo(task), yes and not dry_run, given(options | settings)
+            task, repo or _default_repo(task), yes and not dry_run, given(options | settings)
         )
     if as_json:
         print(json.dumps({**plan.summary(), "dry_run": started is None}))
     elif started:
         print(f"Follow it with: python -m kit job logs {started.repo} --follow")
+
+
+def _default_repo(task: str) -> str:
+    words = re.findall(r"[a-z0-9]+", Path(task).stem.lower())
+    return "-".join(["grpo-kit", *words])[:64].rstrip("-")
 
 
 def _job(repo: str) -> Job:

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from kit.hub.auth import explained, has_token, sign_in
+from kit.hub.auth import sign_in
+from kit.hub.errors import explained
 from kit.types import KitError
 
 
@@ -25,7 +26,6 @@ def test_the_real_client_round_trips_a_folder_with_a_large_file(hub, tmp_path):
 
 def test_the_login_serves_when_the_environment_has_no_token(hub):
     hub.sign_out()
-    assert not has_token()
     with pytest.raises(KitError, match=r"needed to mirror.*HF_TOKEN"):
         sign_in("mirror")
     (hub.home / "token").write_text(hub.token + "\n")

@@ -16,7 +16,8 @@ from kit.cli import main
 from kit.config import configure
 from kit.hub import bundle
 from kit.hub.auth import sign_in
-from kit.hub.jobs import cost, needs, parcel, pickling, worker
+from kit.hub.jobs import archive, cost, dependencies, pickling, rehearsal
+from kit.hub.jobs.dependencies import Dependencies
 from kit.hub.jobs.plan import plan
 from kit.rewards.source import load_reward
 from kit.tasks.load import identify
@@ -39,7 +40,7 @@ def account(hub, tmp_path, monkeypatch):
 @pytest.fixture
 def unrehearsed(monkeypatch):
     """Spare a process where the rehearsal isn't what is tested."""
-    monkeypatch.setattr(parcel, "rehearse", lambda *_: worker.outline(kit.load_task("guess")))
+    monkeypatch.setattr(rehearsal, "_run", lambda *_: rehearsal.outline(kit.load_task("guess")))
 
 
 def cell(source, **names):
@@ -90,7 +91,7 @@ def test_a_launch_is_the_full_schedule_on_a_gpu_with_the_token_only_a_secret(hub
     launch()
     spec = dict(hub.jobs[0].spec)
     assert spec.pop("secrets") == {"HF_TOKEN": hub.token}
-    files = unzipped(hub.files("tester/run")[parcel.NAME])
+    files = unzipped(hub.files("tester/run")[archive.NAME])
     assert hub.token not in json.dumps(spec)
     assert not any(hub.token.encode() in data for data in files.values())
     assert hub.repo("tester/run").private
@@ -157,15 +158,15 @@ def test_no_credit_no_job_and_no_run_are_each_explained(hub, unrehearsed):
         ({"model": "tester/absent"}, "give a job the model"),
         ({"model": "."}, "model folder"),
         ({"model": object()}, "loaded model"),
-        ({"hours": -1}, "above 0"),
+        ({"hours": -1}, "`hours`.*greater than 0"),
         ({"stepz": 3}, "Did you mean `steps`"),
         ({"mirror_private": False}, "in private"),
-        ({"backend": "vllm"}, "no back end"),
+        ({"backend": "vllm"}, "`backend`.*unsloth"),
         ({"precision": "int3"}, "precision"),
         ({"lora_rank": 0}, "lora_rank"),
-        ({"on_change": "yes"}, "ask, continue or restart"),
+        ({"on_change": "yes"}, "`on_change`.*restart"),
         ({"files": ["absent.txt"]}, "no file"),
-        ({"files": "a.txt"}, "as a list"),
+        ({"files": "a.txt"}, "`files`.*list"),
         ({"packages": ["--index-url=x"]}, "isn't a package"),
         ({"secrets": {"A B": "12345678"}}, "Name each secret"),
         ({"report_to": "wandb"}, "WANDB_API_KEY"),
@@ -195,7 +196,7 @@ def test_a_wrong_option_is_refused_before_launch(hub, unrehearsed, options, caus
 def test_what_cannot_travel_is_named_before_launch(hub, tmp_path, held, cause):
     (tmp_path / "words.txt").write_text("one")
     reward = cell(f"held = {held}\ndef mine(completion):\n    return float(bool(held))")["mine"]
-    with pytest.raises(KitError, match=f"The reward `mine` can't travel.*{cause}") as refusal:
+    with pytest.raises(KitError, match=f"The reward `mine` can't be sent.*{cause}") as refusal:
         launch(rewards=[reward])
     assert KEY not in str(refusal.value)
     assert not hub.jobs
@@ -205,7 +206,7 @@ def test_a_file_with_the_token_or_too_large_is_refused(hub, tmp_path, monkeypatc
     (tmp_path / "notes.txt").write_text(f"token: {hub.token}")
     with pytest.raises(KitError, match=r"notes.txt would be uploaded with the secret HF_TOKEN"):
         launch(files=["notes.txt"])
-    monkeypatch.setattr(needs, "MOST_BYTES", 10)
+    monkeypatch.setattr(dependencies, "MOST_BYTES", 10)
     with pytest.raises(KitError, match="Hub dataset"):
         launch(files=["notes.txt"])
 
@@ -213,7 +214,7 @@ def test_a_file_with_the_token_or_too_large_is_refused(hub, tmp_path, monkeypatc
 def test_secrets_in_a_reward_travel_apart_and_are_put_back(hub, monkeypatch):
     source = f"def mine(completion):\n    return ['Bearer {KEY}', token]"
     secrets = {"JUDGE": KEY, "HF_TOKEN": hub.token}
-    data = pickling.dumps(cell(source, token=hub.token)["mine"], "It", needs.Needs([]), secrets)
+    data = pickling.dumps(cell(source, token=hub.token)["mine"], "It", Dependencies([]), secrets)
     assert KEY.encode() not in data
     assert hub.token.encode() not in data
     monkeypatch.setenv("JUDGE", "the job's")
@@ -258,7 +259,7 @@ def test_a_data_file_from_anywhere_travels_unless_it_changed_since_loading(tmp_p
     file.write_text("q;a\n" + "".join(f"{n} + 1?;{n + 1}\n" for n in range(30)))
     task = kit.load_task(file, prompt="q", answer="a")
     task.system = "Be brief."
-    assert unzipped(plan(task, "run", None).parcel)["work/my sums.csv"] == file.read_bytes()
+    assert unzipped(plan(task, "run", None).archive)["work/my sums.csv"] == file.read_bytes()
     file.write_text(file.read_text() + "one more?;yes\n")
     with pytest.raises(KitError, match="would differ from this one in its data"):
         plan(task, "run", None)
@@ -277,34 +278,32 @@ def test_an_environment_from_a_file_travels_after_it_has_trained_here(tmp_path):
     identify(task)
     task.exploration = 0.25
     planned = plan(task, "run", None)
-    assert pickling.loads(unzipped(planned.parcel)["task.pkl"])[2] == {"exploration": 0.25}
+    assert pickling.loads(unzipped(planned.archive)["task.pkl"])[2] == {"exploration": 0.25}
 
 
 def test_a_mixture_brings_the_packages_of_its_parts(monkeypatch):
-    monkeypatch.setitem(parcel._EXTRAS, "kit.tasks.lookup", "yaml")
+    monkeypatch.setitem(archive._EXTRAS, "kit.tasks.lookup", "yaml")
     task = kit.load_task({name: kit.load_task(name) for name in ("guess", "lookup")})
-    needed = needs.Needs([])
-    parcel.pack({}, task, None, None, needed, {})
+    needed = Dependencies([])
+    archive.pack({}, task, None, None, needed, {})
     assert "pyyaml" in needed.packages
 
 
-def test_several_gpus_go_through_accelerate(tmp_path, hub, unrehearsed):
+def test_several_gpus_go_through_accelerate(hub, unrehearsed):
     from accelerate.commands.launch import launch_command_parser
 
     launch(flavor="l4x4")
-    gpus = json.loads(unzipped(hub.files("tester/run")[parcel.NAME])["job.json"])["gpus"]
-    _, _, module, *words = worker.train_command(tmp_path, gpus)
-    asked = launch_command_parser().parse_args(words)
-    assert module == "accelerate.commands.launch"
+    module, command = "accelerate.commands.launch", hub.jobs[0].spec["command"]
+    asked = launch_command_parser().parse_args([*command[command.index(module) + 1 :], "home"])
     assert (asked.multi_gpu, asked.num_processes, asked.module) == (True, 4, True)
-    assert asked.training_script_args == ["train", str(tmp_path)]
-    assert module not in worker.train_command(tmp_path, 1)
+    assert (asked.training_script, asked.training_script_args) == ("kit.cli.worker", ["home"])
+    assert module not in archive.start_arguments(b"", "run", "commit", gpus=1)
 
 
-def test_a_job_runs_no_parcel_but_the_one_that_was_launched(hub, unrehearsed):
+def test_a_job_runs_no_archive_but_the_one_that_was_launched(hub, unrehearsed):
     launch()
     (job,) = hub.jobs
-    job.spec["command"][-1] = "0" * 64
+    job.spec["command"][-3] = "0" * 64
     hub.run(job)
     assert job.ended.wait(120)
     assert "isn't the one that was launched" in job.log

@@ -65,7 +65,7 @@ def test_a_cancelled_job_resumes_on_relaunch_and_its_run_comes_back(
     assert rows[-1]["rewards/short/mean"] < 0
     assert {"base", "sft", "grpo"} <= set(run.evaluations()["policies"])
     assert checkpoints.damage(run.path / "adapter") is None
-    assert run.info["task"]["source"] == task.source
+    assert run.record.task.source.model_dump() == task.source
 
     capsys.readouterr()
     for words in (["logs", "sums", "--follow"], ["pull", "sums", "--out", "again"]):
@@ -78,7 +78,7 @@ def test_a_cancelled_job_resumes_on_relaunch_and_its_run_comes_back(
     assert json.loads((tmp_path / "again" / "run.json").read_text()) == run.info
 
     saved = [data for commit in hub.repo("tester/sums").commits for data in commit.files.values()]
-    saved += unzipped(hub.files("tester/sums")["job/parcel.zip"]).values()
+    saved += unzipped(hub.files("tester/sums")["job/archive.zip"]).values()
     saved += [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(hub.token.encode() in data for data in [*saved, said.encode()])
 

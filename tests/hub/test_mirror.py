@@ -6,12 +6,11 @@ import threading
 
 import pytest
 
-from kit.hub.mirror import copies as mirror_copies
-from kit.hub.mirror import files as mirror_files
-from kit.hub.mirror import sync as mirror
+from kit.hub import errors
+from kit.hub.mirror import compare, restore, sync
 from kit.hub.mirror.sync import Mirror
 from kit.runs import checkpoints
-from kit.runs.files import append_rows, read_rows, write_json
+from kit.runs.files import append_rows, read_rows, write_bytes, write_json
 from kit.types import KitError
 
 REPO = "tester/run"
@@ -19,9 +18,9 @@ REPO = "tester/run"
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(mirror, "FIRST_WAIT", 0.01)
-    monkeypatch.setattr(mirror, "LONGEST_WAIT", 0.05)
-    monkeypatch.setattr(mirror, "SPACING", 0)
+    monkeypatch.setattr(errors, "FIRST_WAIT", 0.01)
+    monkeypatch.setattr(errors, "LONGEST_WAIT", 0.05)
+    monkeypatch.setattr(sync, "SPACING", 0)
 
 
 def start(run, name="one", replaces=()):
@@ -152,8 +151,8 @@ def test_every_commit_is_resumable_while_the_trainer_writes_and_prunes(hub, run,
 
 
 def test_after_a_burst_commits_are_spaced_but_the_last_is_not_delayed(hub, run, monkeypatch):
-    monkeypatch.setattr(mirror, "SPACING", 3600)
-    monkeypatch.setattr(mirror, "BURST", 1)
+    monkeypatch.setattr(sync, "SPACING", 3600)
+    monkeypatch.setattr(sync, "BURST", 1)
     copy = Mirror(run, "run")
     copy.push()
     assert copy.close()
@@ -220,7 +219,7 @@ def test_an_outage_is_reported_at_the_end_and_the_next_push_catches_up(
 ):
     copy = Mirror(run, "run")
     hub.outage = True
-    monkeypatch.setattr(mirror, "PATIENCE", 0.2)
+    monkeypatch.setattr(errors, "PATIENCE", 0.2)
     copy.push()
     assert not copy.close()
     assert "NOT up to date: the Hub can't be reached" in capsys.readouterr().err
@@ -235,16 +234,16 @@ def test_an_outage_is_reported_at_the_end_and_the_next_push_catches_up(
 def test_an_outage_between_stages_only_warns_and_a_deleted_folder_still_comes_back(
     hub, run, capsys
 ):
-    first, before = mirror.mirror_of(run, "run"), contents(run)
+    first, before = sync.mirror_of(run, "run"), contents(run)
     first.restore()
     first.push()
     first.close()
     hub.outage = True
-    assert not mirror.mirror_of(run, "run").restore()
+    assert not sync.mirror_of(run, "run").restore()
     assert "carrying on" in capsys.readouterr().err
     hub.outage = False
     shutil.rmtree(run)
-    assert mirror.mirror_of(run, "run").restore()
+    assert sync.mirror_of(run, "run").restore()
     assert contents(run) == before
 
 
@@ -262,7 +261,7 @@ def test_a_moment_of_trouble_at_the_start_is_waited_out(hub, run):
 
 
 def test_a_missing_token_a_public_repo_and_a_foreign_repo_are_refused_first(hub, run):
-    api = mirror.sign_in("test").api
+    api = sync.sign_in("test").api
     api.create_repo("open", private=False)
     with pytest.raises(KitError, match="is public"):
         Mirror(run, "open")
@@ -329,7 +328,7 @@ def test_a_damaged_local_checkpoint_is_mended_from_the_mirror(hub, run):
 def test_a_damaged_checkpoint_in_the_mirror_is_left_out_with_a_warning(hub, run, tmp_path, capsys):
     upload(run)
     name = f"checkpoints/step-000003/{checkpoints.WEIGHTS}"
-    mirror.sign_in("test").api.upload_file(path_or_fileobj=b"x", path_in_repo=name, repo_id=REPO)
+    sync.sign_in("test").api.upload_file(path_or_fileobj=b"x", path_in_repo=name, repo_id=REPO)
     assert Mirror(tmp_path / "new", "run").restore()
     assert "step-000003 in tester/run is damaged" in capsys.readouterr().err
     assert checkpoints.step_of(checkpoints.completed(tmp_path / "new")[-1]) == 2
@@ -355,7 +354,7 @@ def test_two_machines_that_train_one_run_apart_are_never_mixed(hub, run, tmp_pat
 def test_other_commits_to_the_repo_are_kept_and_raise_no_alarm(hub, run, capsys):
     copy = Mirror(run, "run")
     copy.restore()
-    mirror.sign_in("test").api.upload_file(path_or_fileobj=b"x", path_in_repo="NOTES", repo_id=REPO)
+    sync.sign_in("test").api.upload_file(path_or_fileobj=b"x", path_in_repo="NOTES", repo_id=REPO)
     copy.push()
     assert copy.close()
     assert mirrored(hub) == {**contents(run), "NOTES": b"x"}
@@ -371,13 +370,13 @@ def test_a_restore_that_is_cut_off_at_any_write_is_safe_and_is_finished_later(
     hub, run, tmp_path, monkeypatch, had
 ):
     upload(finish(train(run, 4)))
-    api, sync = mirror.sign_in("test").api, os.fsync
-    head, there = mirror_copies.remote_copy(api, REPO)
-    monkeypatch.setattr(mirror_copies, "remote_copy", lambda *_: (head, there))
+    api, fsync = sync.sign_in("test").api, os.fsync
+    head, there = compare.remote_copy(api, REPO)
+    monkeypatch.setattr(compare, "remote_copy", lambda *_: (head, there))
 
     def download(api, repo, commit, names, folder):
         for name in names:
-            mirror_files.write_bytes(folder / name, hub.files(REPO)[name])
+            write_bytes(folder / name, hub.files(REPO)[name])
 
     def dying(descriptor):
         nonlocal writes
@@ -387,7 +386,7 @@ def test_a_restore_that_is_cut_off_at_any_write_is_safe_and_is_finished_later(
                 os.ftruncate(descriptor, max(os.fstat(descriptor).st_size - 5, 0))
                 raise Killed
 
-    monkeypatch.setattr(mirror_copies, "_download", download)
+    monkeypatch.setattr(compare, "download", download)
     for moment in range(100):
         writes, folder = 10**6, tmp_path / f"cut{moment}"
         monkeypatch.setattr(os, "fsync", dying)
@@ -395,11 +394,11 @@ def test_a_restore_that_is_cut_off_at_any_write_is_safe_and_is_finished_later(
             train(start(folder), *had)
         writes = moment
         try:
-            mirror_copies.fetch(api, REPO, folder)
+            restore.fetch(api, REPO, folder)
             break
         except Killed:
             assert_resumable(folder, optimizer=False)
-        mirror_copies.fetch(api, REPO, folder)
+        restore.fetch(api, REPO, folder)
         assert contents(folder) == contents(run), moment
-    monkeypatch.setattr(os, "fsync", sync)
+    monkeypatch.setattr(os, "fsync", fsync)
     assert 15 < moment < 99

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from huggingface_hub import HfApi
 
 from kit.config import Config
+from kit.hub.errors import explained
 from kit.types import KitError, Task
 
 SETUP_SECONDS = 20 * 60
@@ -17,9 +19,12 @@ MARGIN = 1.5
 
 @dataclass(frozen=True)
 class Flavor:
+    """A kind of machine that Jobs rents out."""
+
     name: str
     gpus: int
     dollars_per_hour: float
+    is_listed: bool = True  # the price is from the table below, and not from the Hub just now
 
 
 # List prices, for a dry run with no token. A launch always asks the Hub.
@@ -41,28 +46,27 @@ LISTED = (
 
 
 def flavor_of(name: str, api: HfApi | None) -> Flavor:
-    """Return a flavour at the Hub's present price, or without a client at the listed one."""
-    flavors = LISTED if api is None else _offered(api)
-    for flavor in flavors:
-        if flavor.name == name.strip().lower():
-            return flavor
-    others = " With a token, the Hub's whole list is used." * (api is None)
-    raise KitError(
-        f"There is no flavor {name!r}. Choose from: {', '.join(f.name for f in flavors)}.{others}"
-    )
+    """Return a flavor at the Hub's present price, or without a client at the listed one."""
+    flavors = {flavor.name: flavor for flavor in (_offered(api) if api else LISTED)}
+    if flavor := flavors.get(name.strip().lower()):
+        return flavor
+    others = "" if api else " With a token, the Hub's whole list is used."
+    raise KitError(f"There is no flavor {name!r}. Choose from: {', '.join(flavors)}.{others}")
 
 
-def _offered(api: HfApi) -> tuple[Flavor, ...]:
+@explained("read the prices of Jobs")
+def _offered(api: HfApi) -> Iterable[Flavor]:
     per_hour = {"second": 3600, "minute": 60, "hour": 1}
-    return tuple(
+    return [
         Flavor(
             offer.name,
             int(offer.accelerator.quantity) if offer.accelerator else 0,
             offer.unit_cost_usd * per_hour[offer.unit_label],
+            is_listed=False,
         )
         for offer in api.list_jobs_hardware()
         if offer.unit_label in per_hour
-    )
+    ]
 
 
 def billions_of(model: str) -> float:
@@ -80,6 +84,7 @@ def minutes_for(config: Config, task: Task, prompt_chars: int, model: str, flavo
     tokens_a_second = (1e4 if flavor.gpus else 1e2) / (2 * billions)  # forward, at 10 TFLOP/s
 
     def seconds(episodes: int, turns: int, passes: int) -> float:
+        """An update counts as 3 passes through the model, and sampling alone as 1."""
         decoding = math.ceil(episodes / 128) * turns * reply * 0.04 * max(1, billions / 3)
         tokens = episodes * turns * (prompt_chars / 3 + reply)
         return decoding + passes * tokens / tokens_a_second
@@ -87,8 +92,8 @@ def minutes_for(config: Config, task: Task, prompt_chars: int, model: str, flavo
     turns = 1 if task.credit == "state" else task.max_turns
     drawn = config.groups * config.group_size
     step = 1 + seconds(drawn, turns, 3) + config.redraws * seconds(drawn, turns, 1)
-    offers = 1 + config.eval_best_of * (config.eval_best_of > 1)
-    held_out = 3 * config.eval_episodes * config.eval_seeds * offers
+    replies = 1 + config.eval_best_of if config.eval_best_of > 1 else 1
+    held_out = 3 * config.eval_episodes * config.eval_seeds * replies
     checks = config.steps // config.validate_every if config.validate_every else 0
     work = (
         config.steps * step

@@ -6,13 +6,15 @@ import hashlib
 import os
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import JobInfo
 
-from kit.hub.auth import Account, explained, sign_in
-from kit.hub.mirror.copies import fetch, remote_copy
-from kit.hub.mirror.sync import patiently
+from kit.hub.auth import Account, sign_in
+from kit.hub.errors import explained, with_retries
+from kit.hub.mirror.compare import remote_copy
+from kit.hub.mirror.restore import fetch
 from kit.runs.folder import Run, locked
 from kit.types import KitError
 
@@ -39,7 +41,7 @@ class Status:
         why = f" ({self.message})" if self.message else ""
         saved = "no run yet" if self.steps is None else f"step {self.step} of {self.steps}"
         ended_early = not self.active and self.stage != "COMPLETED"
-        advice = " The logs say more; launching again resumes from there." * ended_early
+        advice = " The logs say more; launching again resumes from there." if ended_early else ""
         return f"{self.stage}{why}. {self.repo} has {saved}.{advice}\n{self.url}"
 
 
@@ -48,15 +50,15 @@ class Job:
 
     def __init__(self, repo: str) -> None:
         self._account = sign_in("follow a job")
-        self.repo = self._account.repo_id(repo)
+        self._api, self.repo = self._account.api, self._account.repo_id(repo)
 
     def __repr__(self) -> str:
         return f"Job({self.repo!r})"
 
     def status(self) -> Status:
         job = self._find()
-        _, run = patiently(f"read {self.repo}", lambda: remote_copy(self._account.api, self.repo))
-        steps = run.info.get("config", {}).get("steps")
+        _, run = with_retries(f"read {self.repo}", lambda: remote_copy(self._api, self.repo))
+        steps = run.record.config.steps if run.record else None
         stage, message = str(job.status.stage), job.status.message
         return Status(job.id, job.url, self.repo, stage, message, run.step, steps)
 
@@ -64,24 +66,25 @@ class Job:
         """Print the job's output, or its last `tail` lines. With `follow`, until it ends."""
         job = self._find()
         with explained("read the job's logs"):
-            for line in self._account.api.fetch_job_logs(
+            for line in self._api.fetch_job_logs(
                 job_id=job.id, namespace=job.owner.name, follow=follow, tail=tail
             ):
                 print(line, flush=True)
 
     def cancel(self) -> None:
         """Stop the job and its billing. What it has mirrored stays."""
-        job, api = self._find(), self._account.api
+        job = self._find()
         if job.status.stage not in ACTIVE:
             print(f"The job had already ended: {job.status.stage}.")
             return
-        patiently("cancel the job", lambda: api.cancel_job(job_id=job.id, namespace=job.owner.name))
+        cancel = partial(self._api.cancel_job, job_id=job.id, namespace=job.owner.name)
+        with_retries("cancel the job", cancel)
         print("The job is cancelled. Launching again resumes from its last mirrored checkpoint.")
 
     def pull(self, folder: str | os.PathLike[str] | None = None) -> Run:
         """Copy the run, as far as it has come, into a folder: runs/NAME unless another is given."""
         run = self._pull(folder)
-        if not run.info:
+        if not run.started:
             raise KitError(f"{self.repo} has no run yet. Look at the job's status and logs.")
         return run
 
@@ -108,19 +111,14 @@ class Job:
     def _pull(self, folder: str | os.PathLike[str] | None) -> Run:
         run = Run(folder or Path("runs", self.repo.partition("/")[2]))
         with locked(run):
-            patiently(
-                f"pull {self.repo}",
-                lambda: fetch(self._account.api, self.repo, run.path, refresh=True),
-            )
+            download = partial(fetch, self._api, self.repo, run.path, refresh=True)
+            with_retries(f"pull {self.repo}", download)
         return Run(run.path)
 
     def _find(self) -> JobInfo:
-        job = patiently("list your jobs", lambda: newest_job(self._account, self.repo))
-        if job is None:
-            raise KitError(
-                f"{self._account.name} has launched no job for {self.repo}. Check the name."
-            )
-        return job
+        if job := newest_job(self._account, self.repo):
+            return job
+        raise KitError(f"{self._account.name} has launched no job for {self.repo}. Check the name.")
 
 
 def label_of(repo: str) -> dict[str, str]:
@@ -128,7 +126,8 @@ def label_of(repo: str) -> dict[str, str]:
 
 
 def newest_job(account: Account, repo: str) -> JobInfo | None:
-    jobs = account.api.list_jobs(labels=label_of(repo), namespace=account.name)
+    listing = partial(account.api.list_jobs, labels=label_of(repo), namespace=account.name)
+    jobs = with_retries("list your jobs", lambda: list(listing()))
     return max(
         jobs, key=lambda job: job.created_at.timestamp() if job.created_at else 0, default=None
     )

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
-import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import JobInfo
+from huggingface_hub import JobInfo, get_token
 
 from kit.config import FREE_TO_CHANGE
-from kit.hub.auth import Account, explained, has_token, sign_in
-from kit.hub.jobs import parcel
+from kit.hub.auth import Account, sign_in
+from kit.hub.errors import explained, warn, with_retries
+from kit.hub.jobs import archive
 from kit.hub.jobs.handle import ACTIVE, Job, label_of, newest_job
 from kit.hub.jobs.plan import IMAGE, Plan, plan
-from kit.hub.mirror.copies import remote_copy
-from kit.hub.mirror.sync import patiently, prepare
+from kit.hub.mirror.compare import remote_copy
+from kit.hub.mirror.sync import prepare
+from kit.runs.record import RunRecord
 from kit.types import KitError
+
+_WORK = "grpo-kit-work"  # the label that holds a job's `identity`
 
 
 def launch(task: Any, repo: str, *, yes: bool = False, **options: Any) -> Job | None:
@@ -32,51 +32,42 @@ def launch(task: Any, repo: str, *, yes: bool = False, **options: Any) -> Job | 
     return plan_and_launch(task, repo, yes, options)[1]
 
 
-def default_repo(task: str) -> str:
-    words = re.findall(r"[a-z0-9]+", Path(task).stem.lower())
-    return "-".join(["grpo-kit", *words])[:64].rstrip("-")
-
-
 def plan_and_launch(
     task: Any, repo: str, yes: bool, options: dict[str, Any]
 ) -> tuple[Plan, Job | None]:
     if not isinstance(yes, bool):
         raise KitError(f"yes is {yes!r}. Only yes=True spends money; leave it out for a dry run.")
-    account = sign_in("launch a job") if yes else _account_if_any()
-    if account is None:
-        planned = plan(task, repo, None, **options)
-    else:
-        planned = plan(task, account.repo_id(repo), account.api, **options)
+    account = None
+    try:
+        account = sign_in("launch a job") if yes or get_token() else None
+    except KitError as error:
+        if yes:
+            raise
+        warn(str(error))  # a dry run works without a token or a connection
+    repo, api = (account.repo_id(repo), account.api) if account else (repo, None)
+    planned = plan(task, repo, api, **options)
     print(planned, flush=True)
     if account is None or not yes:
         print("This was a dry run: nothing was uploaded or spent. Launch with yes=True (--yes).")
         return planned, None
-    return planned, _submit(account, planned)
+    _submit(account, planned)
+    return planned, Job(repo)
 
 
-def _account_if_any() -> Account | None:
-    """A dry run works without a token or a connection."""
-    try:
-        return sign_in("launch a job") if has_token() else None
-    except KitError as error:
-        print(f"Warning: {error}", file=sys.stderr)
-        return None
-
-
-def _submit(account: Account, planned: Plan) -> Job:
+def _submit(account: Account, planned: Plan) -> None:
     api, repo = account.api, planned.config.mirror
-    patiently(f"mirror to {repo}", lambda: prepare(account, repo, private=True))
-    last = patiently("list your jobs", lambda: newest_job(account, repo))
-    _, mirrored = patiently(f"read {repo}", lambda: remote_copy(api, repo))
-    if last is not None and _settled(last, planned, bool(mirrored.info)):
-        return Job(repo)
-    if mirrored.step:
-        _check_resumable(dict(mirrored.info), planned)
-    commit = patiently(
+    prepare(api, repo, private=True)
+    last = newest_job(account, repo)
+    _, mirrored = with_retries(f"read {repo}", lambda: remote_copy(api, repo))
+    if last is not None and _is_repeat(last, planned, has_run=mirrored.record is not None):
+        return
+    if mirrored.record and mirrored.step and planned.on_change != "restart":
+        _check_resumable(mirrored.record, planned)
+    commit = with_retries(
         f"upload the job to {repo}",
         lambda: api.upload_file(
-            path_or_fileobj=planned.parcel,
-            path_in_repo=parcel.NAME,
+            path_or_fileobj=planned.archive,
+            path_in_repo=archive.NAME,
             repo_id=repo,
             commit_message="Add what the job runs",
         ),
@@ -85,63 +76,60 @@ def _submit(account: Account, planned: Plan) -> Job:
     with explained("start the job"):
         started = api.run_job(
             image=IMAGE,
-            command=planned.command(commit.oid, hashlib.sha256(planned.parcel).hexdigest()),
+            command=planned.command(commit.oid),
             env={"PYTHONUNBUFFERED": "1", "TQDM_MININTERVAL": "15"},
             secrets={**planned.secrets, "HF_TOKEN": api.token},
             flavor=planned.flavor.name,
             timeout=planned.minutes * 60,
             name="grpo-kit",
-            labels={**label_of(repo), "grpo-kit-work": planned.identity},
+            labels={**label_of(repo), _WORK: planned.identity},
             namespace=account.name,
         )
-    resumes = f" The mirror is at step {mirrored.step}." * bool(mirrored.step)
-    print(f"Launched {started.url}{resumes}")
-    return Job(repo)
+    print(f"Launched {started.url}")
+    if mirrored.step:
+        print(f"The mirror is at step {mirrored.step}.")
 
 
-def _settled(last: JobInfo, planned: Plan, mirrored: bool) -> bool:
-    """Say whether the last job makes this one needless, so that a repeated cell pays once."""
-    same = (last.labels or {}).get("grpo-kit-work") == planned.identity
-    if last.status.stage in ACTIVE and not same:
-        raise KitError(
-            f"A job with other settings is still writing {planned.config.mirror}: {last.url}. "
-            "Cancel it, or name another repo."
-        )
+def _is_repeat(last: JobInfo, planned: Plan, has_run: bool) -> bool:
+    """Say whether the last job does the same work, so that a cell run twice pays once."""
+    same = (last.labels or {}).get(_WORK) == planned.identity
     if last.status.stage in ACTIVE:
+        if not same:
+            raise KitError(
+                f"A job with other settings is still writing {planned.config.mirror}: {last.url}. "
+                "Cancel it, or name another repo."
+            )
         print(f"This job is already running, so no other was launched: {last.url}")
         return True
-    if same and mirrored and last.status.stage == "COMPLETED":
+    if same and has_run and last.status.stage == "COMPLETED":
         print("This job has already finished, so no other was launched. Raise `steps` to go on.")
         return True
     return False
 
 
-def _check_resumable(saved: dict[str, Any], planned: Plan) -> None:
+def _check_resumable(saved: RunRecord, planned: Plan) -> None:
     """Name changed settings here, where that is free. The job checks the rest as it starts."""
-    if planned.on_change == "restart":
-        return
-    repo, model = planned.config.mirror, saved.get("model", {}).get("name", planned.model)
-    if model != planned.model:
+    run = f"The run in {planned.config.mirror}"
+    if saved.model.name != planned.model:
         raise KitError(
-            f"The run in {repo} trains {model}, and can't continue on {planned.model}. Name its "
+            f"{run} trains {saved.model.name}, and can't continue on {planned.model}. Name its "
             'model or another repo, or pass on_change="restart" (--on-change).'
         )
     if planned.on_change == "continue":
         return
-    if teachers := ", ".join(teacher["source"] for teacher in saved.get("teachers", ())):
+    if teachers := ", ".join(teacher.source for teacher in saved.teachers):
         raise KitError(
-            f"The run in {repo} has teachers ({teachers}), and a job can't take teachers. Resume "
-            "it with kit.grpo or `python -m kit train`, name another repo, or pass "
+            f"{run} has teachers ({teachers}), and a job can't take teachers. Resume it with "
+            "kit.grpo or `python -m kit train`, name another repo, or pass "
             'on_change="continue" (--on-change) to go on without them.'
         )
-    old = saved.get("config", {})
     changes = [
-        f"{name} was {old[name]!r} and is now {value!r}"
+        f"{name} was {old!r} and is now {value!r}"
         for name, value in asdict(planned.config).items()
-        if name not in FREE_TO_CHANGE and old.get(name, value) != value
+        if name not in FREE_TO_CHANGE and (old := getattr(saved.config, name)) != value
     ]
     if changes:
         raise KitError(
-            f"The run in {repo} was started differently: {'; '.join(changes)}. "
+            f"{run} was started differently: {'; '.join(changes)}. "
             'Name another repo, or pass on_change="continue" or "restart" (--on-change).'
         )

@@ -5,28 +5,34 @@ from __future__ import annotations
 import ast
 import importlib.metadata
 import importlib.util
-import re
 import sys
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from kit.types import KitError
 
 MOST_BYTES = 500 * 2**20
 _FOUND_EVERYWHERE = {"kit", "__main__", *sys.stdlib_module_names}
+_projects_by_module = cache(importlib.metadata.packages_distributions)
 
 
 def project_of(requirement: str) -> str:
-    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+    return canonicalize_name(Requirement(requirement).name)
 
 
-@cache
-def _providers() -> dict[str, list[str]]:
-    return dict(importlib.metadata.packages_distributions())
+def check_size(size: int, last: object) -> None:
+    if size > MOST_BYTES:
+        raise KitError(
+            f"With {last}, what the job sends comes to over {MOST_BYTES // 2**20} MB. "
+            "Put large data in a Hub dataset, and name that."
+        )
 
 
-class Needs:
+class Dependencies:
     """Collects `files`, by their place in the job's folder, and `packages`, by project name."""
 
     def __init__(self, packages: Iterable[str]) -> None:
@@ -64,11 +70,7 @@ class Needs:
             return
         self.files[place] = file
         self._size += file.stat().st_size
-        if self._size > MOST_BYTES:
-            raise KitError(
-                f"With {file}, the job's files come to over {MOST_BYTES // 2**20} MB. "
-                "Put large data in a Hub dataset, and name that."
-            )
+        check_size(self._size, file)
         if file.suffix == ".py":
             for name in _imports(file):
                 self.add_module(name)
@@ -82,7 +84,7 @@ class Needs:
         if f"{name}.".startswith("google.colab."):
             raise KitError(
                 "A reward or the task uses google.colab, which a job doesn't have. Take it out; "
-                'keys can travel as secrets={"NAME": value}.'
+                'keys can be sent as secrets={"NAME": value}.'
             )
         try:
             spec = importlib.util.find_spec(top)
@@ -102,10 +104,10 @@ class Needs:
                 self._add_file(home.name, home)
 
     def _pin(self, module: str) -> None:
-        names = sorted(set(_providers().get(module.partition(".")[0], ())))
+        names = sorted(set(_projects_by_module().get(module.partition(".")[0], ())))
         prefix = module.replace(".", "/")
         for found in map(importlib.metadata.distribution, names):
-            shared = len(names) > 1
+            shared = len(names) > 1  # several projects can fill one package, as `google` is
             if shared and not any(str(file).startswith(prefix) for file in found.files or ()):
                 continue
             project = project_of(found.name)
@@ -130,7 +132,7 @@ def _imports(file: Path) -> list[str]:
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except (SyntaxError, ValueError) as error:
-        raise KitError(f"{file} would travel with the job, but isn't Python: {error}") from None
+        raise KitError(f"{file} would be sent with the job, but isn't Python: {error}") from None
     plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     froms = [node for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     return plain + [node.module or "" for node in froms]
