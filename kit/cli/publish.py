@@ -30,13 +30,13 @@ def publish(
 ) -> None:
     """Build a run's Space or model, and upload it if --repo names a place."""
     from kit.hub import auth
-    from kit.publishing import publish as publishing
+    from kit.publishing.publish import publish, publish_model
 
     if live + adapter + merged > 1:
         raise KitError("Choose one of --live, --adapter and --merged.")
     if repo:
         auth.sign_in(f"publish {repo}")  # a notebook goes on without a token; a script must fail
     if adapter or merged:
-        print(publishing.publish_model(run, repo, private=private, merged=merged, folder=folder))
+        print(publish_model(run, repo, private=private, merged=merged, folder=folder))
     else:
-        print(publishing.publish(run, repo, private=private, live=live, folder=folder))
+        print(publish(run, repo, private=private, live=live, folder=folder))

@@ -7,8 +7,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from kit.publishing.facts import TEMPLATES, Facts
-from kit.publishing.files import Earlier, read_text, tokens
+from kit.publishing.facts import Facts
+from kit.publishing.files import Earlier, read_text
+from kit.publishing.formatting import render
+from kit.publishing.recipe import recipe_of
+from kit.secrets import has_secret
 from kit.types import KitError
 
 # A block of figures carries the hash of what the kit wrote, which tells whether it was edited.
@@ -29,7 +32,7 @@ def mark(text: str) -> str:
 
 
 def draft(facts: Facts) -> str:
-    text = TEMPLATES.get_template("Blog.md.jinja").render(facts=facts)
+    text = render("Blog.md", facts=facts, recipe=recipe_of(facts))
     return _BLOCK.sub(lambda b: f"<!-- kit:{b[1]} {_hash(b[3])} -->\n{b[3]}<!-- /kit -->", text)
 
 
@@ -62,7 +65,7 @@ def update(path: Path, facts: Facts, copies: Mapping[str, Earlier]) -> str:
             kept.write_text(copy.blog, "utf-8")
             print(f"Blog.md was also edited in {place}. That version is saved as {kept}.")
     text = refreshed(text, fresh)
-    if tokens().search(text):
+    if has_secret(text):
         raise KitError(
             f"Blog.md holds what looks like a token. Remove it from {path} and its copies."
         )

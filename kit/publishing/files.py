@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from kit.runs.files import saving
@@ -20,7 +19,6 @@ from kit.types import KitError
 Files = Mapping[str, bytes | Path]
 
 MANIFEST = "published.json"
-_TOKEN = r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-[\w-]{32,})"
 _NEW_REPO = {".gitattributes", "README.md", "index.html", "style.css"}  # what the Hub starts with
 
 
@@ -32,12 +30,6 @@ class Earlier:
     blog: str | None = None  # Blog.md as it is there now
     blog_mark: str = ""  # the fingerprint that it had when it was published
     info: Any = None  # the Hub's record, if the repo exists
-
-
-def tokens() -> re.Pattern[str]:
-    """Match the user's Hub token, and anything shaped like a token."""
-    own = get_token() or ""
-    return re.compile(f"{re.escape(own)}|{_TOKEN}" if len(own) >= 8 else _TOKEN)
 
 
 def sealed(files: Files, blog_mark: str = "") -> Files:

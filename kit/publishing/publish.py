@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import SpaceHardware
+from huggingface_hub import SpaceHardware, get_token
 
-from kit.hub import auth
-from kit.publishing import blog as publish_blog
-from kit.publishing import files as publish_files
+from kit.hub import auth, errors
+from kit.publishing import blog, files
 from kit.publishing.export.card import model_card
-from kit.publishing.export.model import export
+from kit.publishing.export.weights import export
 from kit.publishing.facts import Facts, facts_of
 from kit.publishing.files import Earlier, Files
 from kit.publishing.space.live import live_files
@@ -84,24 +83,24 @@ def publish(
     """
     run = existing(run)
     folder = Path(folder) if folder else run.path / "space"
-    built, facts = publish_files.in_folder(folder), facts_of(run)
+    built, facts = files.in_folder(folder), facts_of(run)
     if not (facts.steps or facts.results):
         raise KitError(f"{run.path} has no GRPO step and no evaluation to show. Train it first.")
     target = _target(repo, "space", private)
     copies = {str(folder): built} | ({target.repo: target.earlier} if target else {})
-    blog = publish_blog.update(run.path / "Blog.md", facts, copies)
+    text = blog.update(run.path / "Blog.md", facts, copies)
     public_repo = target.repo if target and not target.private else None
-    files: Files = space_files(run, facts, blog, public_repo)
+    contents: Files = space_files(run, facts, text, public_repo)
     with tempfile.TemporaryDirectory() as scratch:
         if live:
-            files = live_files(run, facts, files, export(run, facts, Path(scratch), False)[0])
-        files = publish_files.sealed(files, publish_blog.mark(blog))
-        publish_files.write(files, folder, built)
+            contents = live_files(run, facts, contents, export(run, facts, Path(scratch), False)[0])
+        contents = files.sealed(contents, blog.mark(text))
+        files.write(contents, folder, built)
     print(_visible(target, _in_space(facts, live)))
     try:
-        return _upload(target, folder, files, "gradio" if live else "static")
+        return _upload(target, folder, contents, "gradio" if live else "static")
     except KitError as error:
-        if live and auth.status_of(error) == 402:
+        if live and errors.status_of(error) == 402:
             raise KitError(_NO_LIVE.format(folder=folder)) from None
         raise
 
@@ -120,53 +119,53 @@ def publish_model(
     """
     run = existing(run)
     folder = Path(folder) if folder else run.path / ("merged" if merged else "model")
-    built, facts = publish_files.in_folder(folder), facts_of(run)
+    built, facts = files.in_folder(folder), facts_of(run)
     target = _target(repo, "model", private)
     with tempfile.TemporaryDirectory() as scratch:
         weights, check = export(run, facts, Path(scratch), merged)
         card = model_card(facts, target.repo if target else folder.as_posix(), merged, check)
-        files = publish_files.sealed({**weights, "README.md": card.encode()})
-        publish_files.write(files, folder, built)
+        contents = files.sealed({**weights, "README.md": card.encode()})
+        files.write(contents, folder, built)
     print(_visible(target, ["the weights, which may have memorised training data"]))
-    return _upload(target, folder, files, None)
+    return _upload(target, folder, contents, None)
 
 
 def _target(repo: str | None, kind: str, private: bool | None) -> _Target | None:
     if not (repo := (repo or "").strip()):
         return None
     auth.check_name(repo)
-    if not auth.has_token():
+    if not get_token():
         print(f"To upload to {repo}, set HF_TOKEN (in Colab, as a secret) and run this again.")
         return None
     account = auth.sign_in(f"publish {repo}")
     repo = account.repo_id(repo)
-    with auth.explained(f"publish {repo}"):
-        earlier = publish_files.on_hub(account.api, repo, kind)
+    with errors.explained(f"publish {repo}"):
+        earlier = files.on_hub(account.api, repo, kind)
     if private is None:
         private = bool(earlier.info.private) if earlier.info else True
     return _Target(account, repo, kind, earlier, private)
 
 
-def _upload(target: _Target | None, folder: Path, files: Files, sdk: str | None) -> Published:
+def _upload(target: _Target | None, folder: Path, contents: Files, sdk: str | None) -> Published:
     if target is None:
         return Published(folder)
     api, repo, known = target.account.api, target.repo, target.earlier.info
-    with auth.explained(f"publish {repo}"):
+    with errors.explained(f"publish {repo}"):
         if known is None:
             space: dict[str, Any] = {"space_sdk": sdk} if sdk else {}
             space |= {"space_hardware": SpaceHardware.ZERO_A10G} if sdk == "gradio" else {}
             api.create_repo(repo, repo_type=target.kind, private=target.private, **space)
         elif sdk == "gradio" and known.sdk != "gradio":
             api.request_space_hardware(repo, SpaceHardware.ZERO_A10G)
-        saved = {name: folder / name for name in files}
-        publish_files.upload(api, repo, target.kind, saved, target.earlier, target.private)
+        saved = {name: folder / name for name in contents}
+        files.upload(api, repo, target.kind, saved, target.earlier, target.private)
     return Published(folder, f"{api.endpoint}/{'spaces/' * bool(sdk)}{repo}", target.private)
 
 
 def _in_space(facts: Facts, live: bool) -> list[str]:
     parts = ["the curves and Blog.md"]
     if count := len(facts.last_episodes):
-        whose = "" if facts.built_in else " from YOUR DATA"
+        whose = "" if facts.task else " from YOUR DATA"
         parts.append(f"{count} held-out problems{whose}, with their prompts and the replies")
     if live:
         parts.append("the adapter" + " and your local base model" * (not facts.model_on_hub))

@@ -10,9 +10,10 @@ import safetensors.torch
 from huggingface_hub import HfApi, ModelCard
 
 import kit
-from kit.publishing.export import reload as model_reload
-from kit.publishing.export.model import judge
+from kit.publishing.export import reload
+from kit.publishing.export.weights import verify
 from kit.publishing.facts import facts_of
+from kit.publishing.recipe import recipe_of
 from kit.runs.files import write_json
 from kit.runs.folder import update
 from kit.types import KitError
@@ -28,11 +29,11 @@ def run(trained_run, tmp_path):
 def reload_here(monkeypatch, capsys):
     """Run the real check in this process, which saves importing torch again."""
 
-    def reload(*arguments):
-        model_reload.main(*arguments)
+    def here(*arguments):
+        reload.main(*arguments)
         return json.loads(capsys.readouterr().out.splitlines()[-1])
 
-    monkeypatch.setattr("kit.publishing.export.model._reload", reload)
+    monkeypatch.setattr("kit.publishing.export.weights._reload", here)
 
 
 def example_prints(card, capsys):
@@ -90,7 +91,7 @@ def test_the_adapter_that_a_guard_kept_is_exported_and_its_card_names_the_step(
     write_json(path / "adapter/probe.json", PROBE)
     write_json(path / "adapter/state.json", {"step": 20})
     reloaded = {"export": PROBE["policy"], "base": PROBE["base"]}
-    monkeypatch.setattr("kit.publishing.export.model._reload", lambda *_: reloaded)
+    monkeypatch.setattr("kit.publishing.export.weights._reload", lambda *_: reloaded)
     card = (kit.publish_model(path).folder / "README.md").read_text()
     assert "for 30 steps" in card and "the weights of step 20" in card
 
@@ -107,9 +108,11 @@ PROBE = {"policy": [-0.1, -0.5], "base": [-6.0, -4.0]}
 
 def test_the_check_allows_for_the_shift_that_quantisation_gives_the_base_too():
     export = [-0.5, -1.4]
-    assert judge(PROBE, {"export": export, "base": [-6.5, -3.6]}).from_policy == pytest.approx(0.65)
+    assert verify(PROBE, {"export": export, "base": [-6.5, -3.6]}).from_policy == pytest.approx(
+        0.65
+    )
     with pytest.raises(KitError):
-        judge(PROBE, {"export": export, "base": PROBE["base"]})
+        verify(PROBE, {"export": export, "base": PROBE["base"]})
 
 
 @pytest.mark.parametrize(
@@ -123,13 +126,13 @@ def test_the_check_allows_for_the_shift_that_quantisation_gives_the_base_too():
 )
 def test_the_check_refuses(probe, export, base, cause):
     with pytest.raises(KitError, match=cause):
-        judge(probe, {"export": export, "base": base})
+        verify(probe, {"export": export, "base": base})
 
 
 def test_the_published_recipe_trains_the_same_adapter(run, tiny_model, tmp_path, monkeypatch):
     (tmp_path / tiny_model.name).symlink_to(tiny_model)
     monkeypatch.chdir(tmp_path)
-    exec(facts_of(run).recipe, {})
+    exec(recipe_of(facts_of(run)), {})
     first, again = (
         safetensors.torch.load_file(path / "adapter/adapter_model.safetensors")
         for path in (run.path, tmp_path / "runs/again")

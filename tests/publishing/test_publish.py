@@ -12,9 +12,11 @@ from huggingface_hub import HfApi, SpaceCard
 
 import kit
 from kit.cli import main
+from kit.evaluation.intervals import interval
 from kit.publishing.export.card import model_card
-from kit.publishing.export.model import Check
+from kit.publishing.export.weights import Check
 from kit.publishing.facts import facts_of
+from kit.publishing.recipe import recipe_of
 from kit.runs.files import write_json
 from kit.runs.folder import update
 from kit.types import KitError
@@ -136,7 +138,7 @@ def test_teachers_are_named_on_the_page_the_write_up_and_the_card_without_their_
     for text in (*texts, model_card(facts, "name", False, Check(0, 1))):
         assert "learned from teachers: small, gone, tester/wise-1.5B." in text
         assert "source small, mode shift, weight 1.0, fade 60" in text and "hush/" not in text
-    assert "kit.Teacher(source='small', mode='shift', weight=1.0, fade=60)" in facts.recipe
+    assert "kit.Teacher(source='small', mode='shift', weight=1.0, fade=60)" in recipe_of(facts)
 
 
 def test_a_token_pasted_into_the_write_up_stops_the_upload(hub, run):
@@ -149,7 +151,7 @@ def test_a_token_pasted_into_the_write_up_stops_the_upload(hub, run):
 def test_the_write_up_has_the_runs_figures(run):
     kit.publish(run)
     blog = (run / "Blog.md").read_text()
-    result = kit.Run(run).evaluations()["policies"]["grpo"]
+    result = interval(kit.Run(run).evaluations()["policies"]["grpo"]["scores"])
     assert f"| After GRPO | {result['mean']:.3f} | {result['low']:.3f} to" in blog
     assert "30 steps in 1.5 minutes" in blog and "hit the length limit" in blog
 

@@ -82,13 +82,13 @@ def test_the_app_plays_as_the_trained_policy_did_and_takes_a_visitors_page(brows
     assert replies == [turn["reply"] for turn in episode["turns"]]
     assert page.locator(".film img").count() == len(replies) + 1 and not overflows(page)
 
-    page.get_by_role("button", name="Or bring your own page").click()
-    page.get_by_label("Page as JSON").fill(HOSTILE)
+    page.get_by_role("button", name="Or bring your own problem").click()
+    page.get_by_label("Your problem").fill(HOSTILE)
     page.get_by_role("button", name="Run the model").click()
-    expect(page.get_by_text("Your page").last).to_contain_text("JSON")
+    expect(page.locator(".toast-body")).to_contain_text("JSON")
     start = page.locator(".film img").first.get_attribute("src")
     page.get_by_role("button", name="Fill in an example").click()
-    expect(page.get_by_label("Page as JSON")).to_have_value(re.compile("Night Market"))
+    expect(page.get_by_label("Your problem")).to_have_value(re.compile("Night Market"))
     page.get_by_role("button", name="Run the model").click()
     expect(page.locator(".film img").first).not_to_have_attribute("src", start)
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import kit
-from kit.publishing.facts import TEMPLATES, Result, facts_of, number
+from kit.publishing.facts import Result, facts_of
+from kit.publishing.formatting import escape_markdown, number
 from kit.runs.files import write_json
 from tests.hub.browser import PHONE, browser, overflows  # noqa: F401
 from tests.hub.scripted_run import HOSTILE, layout_run, text_run
@@ -52,8 +53,9 @@ def test_a_phone_shows_the_figures_curves_and_findings_and_loads_nothing_else(
     visit, run, published
 ):
     page = visit(published.folder)
-    evaluated, text = run.evaluations(), page.locator("#comparison").inner_text()
-    for entry in [*evaluated["policies"].values(), *evaluated["differences"].values()]:
+    compared, text = kit.compare(run), page.locator("#comparison").inner_text()
+    means = [result.to_json() for result in compared.policies.values()]
+    for entry in [*means, *compared.differences.values()]:
         assert f"{number(entry['low'])} to {number(entry['high'])}" in text
     assert "hit the length limit" in page.locator("#doctor").inner_text()
     assert page.locator("#curves img").count() == 2
@@ -107,7 +109,7 @@ def test_replies_names_and_the_write_up_stay_text(visit, tmp_path):
     assert page.evaluate("window.hacked") is None and not overflows(page)
 
 
-@pytest.mark.parametrize("missing", ["evaluation", "training", "finite scores"])
+@pytest.mark.parametrize("missing", ["evaluation", "training", "more problems"])
 def test_an_unfinished_run_gives_a_page_of_what_there_is(visit, run, tmp_path, missing):
     path = shutil.copytree(run.path, tmp_path / "run")
     if missing == "evaluation":
@@ -115,13 +117,14 @@ def test_an_unfinished_run_gives_a_page_of_what_there_is(visit, run, tmp_path, m
         (path / "eval.json").unlink()
     else:
         (path / "metrics.jsonl").unlink()
-    if missing == "finite scores":
+    if missing == "more problems":
         evaluated = run.evaluations()
-        evaluated["differences"]["grpo - sft"] |= {"low": "-inf", "high": "nan"}
+        for result in evaluated["policies"].values():
+            result["scores"] = result["scores"][:1]
         write_json(path / "eval.json", evaluated)
     text = visit(kit.publish(path).folder).locator("body").inner_text()
     assert ("not been evaluated" in text) == ("How it learned" in text) == (missing == "evaluation")
-    assert ("too few problems to tell" in text) == (missing == "finite scores")
+    assert ("too few problems to tell" in text) == (missing == "more problems")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_the_headline_claims_no_more_than_the_interval_allows(run, low, high, cl
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.text("ab _*`[]()<>|&#!\\~\n", min_size=1).filter(str.strip))
 def test_any_name_reads_the_same_in_markdown(name):
-    escaped = TEMPLATES.filters["md"](name)
+    escaped = escape_markdown(name)
     tokens = MarkdownIt("commonmark").enable("strikethrough").parseInline(escaped)[0].children
     assert {token.type for token in tokens} == {"text"}
     assert "".join(token.content for token in tokens) == " ".join(name.split())

@@ -16,20 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kit import rollout
 from kit.model.chat import Chat
-from kit.publishing.facts import TEMPLATES
-from kit.tasks.layout.reader import parse_pages
-from kit.tasks.layout.task import LayoutTask
-from kit.tasks.load import load_task
+from kit.publishing.formatting import render
+from kit.tasks.load import reload_task
 from kit.tasks.questions import QuestionTask
 from kit.types import Episode, KitError, Problem, Query, Reply, Sampling, Task
 
 Play = Callable[[Task, Problem], Episode]
 
 _MOST_CHARACTERS = 20_000
-_PAGE = """{"canvas": {"w": 600, "h": 800}, "elements": [
-  {"type": "title", "text": "Night Market", "x": 40, "y": 190, "w": 420, "h": 80},
-  {"type": "image", "x": 60, "y": 240, "w": 480, "h": 360},
-  {"type": "button", "text": "Join us", "x": 380, "y": 700, "w": 160, "h": 50}]}"""
 STYLE = """
 .film { display: grid; gap: 14px;
   grid-template-columns: repeat(auto-fill, minmax(min(170px, 45%), 1fr)); }
@@ -90,8 +84,7 @@ def theme() -> Any:
 
 def interface(folder: Path, generator: Generator, play: Play) -> Any:
     settings = generator.settings
-    source = settings["task"]
-    task = load_task(source["source"], **source["options"]) if source else QuestionTask()
+    task = reload_task(settings["task"]) if settings["task"] else QuestionTask()
     gr.set_static_paths([folder / "index.html", folder / "notebooks", *folder.glob("*.whl")])
     with gr.Blocks(title=settings["title"], analytics_enabled=False) as demo:
         _text(
@@ -124,20 +117,21 @@ def _ask(settings: dict[str, Any], play: Play) -> None:
     prompt = gr.Textbox(settings["example"], label="Prompt", lines=4)
     button = gr.Button("Run the model", variant="primary")
     reply = gr.Textbox(label="Reply", lines=4, interactive=False)
-    button.click(_told(answer), [system, prompt], reply, api_name="answer")
+    button.click(_showing_errors(answer), [system, prompt], reply, api_name="answer")
 
 
 def _watch(task: Task, levels: int, play: Play) -> None:
-    def watch(index: float | str, level: int, page: str) -> str:
-        if len(page) > _MOST_CHARACTERS:
-            raise KitError(f"The page is over {_MOST_CHARACTERS:,} characters. Shorten it.")
-        if page.strip() and isinstance(task, LayoutTask):
-            problem = task.problem_of(parse_pages(page, "Your page")[0], level)
+    def watch(index: float | str, level: int, own: str) -> str:
+        if len(own) > _MOST_CHARACTERS:
+            raise KitError(f"Your problem is over {_MOST_CHARACTERS:,} characters. Shorten it.")
+        if own.strip():
+            problem = task.read_problems(own, "Your problem", level)[0]
         else:
             problem = task.problem("test", level, max(0, int(index or 1) - 1))
         episode = play(task, problem)
         score = task.score(episode)
-        return TEMPLATES.get_template("episode.html.jinja").render(
+        return render(
+            "episode.html",
             task=task,
             episode=episode,
             score=sum(turn.step.reward for turn in episode.turns) if score is None else score,
@@ -147,20 +141,21 @@ def _watch(task: Task, levels: int, play: Play) -> None:
     with gr.Row():
         index = gr.Number(1, label="Held-out problem", precision=0, minimum=1)
         level = gr.Radio(list(range(levels)), value=0, label="Level", visible=levels > 1)
-    with gr.Accordion("Or bring your own page", open=False, visible=isinstance(task, LayoutTask)):
-        page = gr.Textbox(label="Page as JSON", lines=5)
-        gr.Button("Fill in an example", size="sm").click(lambda: _PAGE, None, page, api_name=False)
+    with gr.Accordion("Or bring your own problem", open=False, visible=bool(task.example_problem)):
+        own = gr.Textbox(label="Your problem", lines=5)
+        example = gr.Button("Fill in an example", size="sm")
+        example.click(lambda: task.example_problem, None, own, api_name=False)
     button = gr.Button("Run the model", variant="primary")
-    button.click(_told(watch), [index, level, page], _text(), api_name="watch")
+    button.click(_showing_errors(watch), [index, level, own], _text(), api_name="watch")
 
 
-def _told(handler: Callable[..., str]) -> Callable[..., str]:
+def _showing_errors(handler: Callable[..., str]) -> Callable[..., str]:
     """Show a visitor's mistake. Gradio reads an error's message as HTML."""
 
-    def told(*values: Any) -> str:
+    def shown(*values: Any) -> str:
         try:
             return handler(*("" if value is None else value for value in values))
         except KitError as error:
             raise gr.Error(html.escape(str(error)), print_exception=False) from None
 
-    return told
+    return shown

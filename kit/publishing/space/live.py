@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 
 from kit.hub import bundle
-from kit.publishing.facts import TEMPLATES, Facts
+from kit.hub.jobs.dependencies import project_of
+from kit.publishing.facts import Facts
 from kit.publishing.files import Files
+from kit.publishing.formatting import render
 from kit.publishing.space.static import readme
 from kit.runs.folder import Run
 from kit.types import KitError
@@ -16,28 +17,29 @@ from kit.types import KitError
 GRADIO = "6.34.0"
 _PYTHON = "3.12"  # ZeroGPU runs only some versions
 _MOST_BASE_BYTES = 900_000_000  # a Space holds 1 GB
-_UNUSED = {"unsloth", "trl", "bitsandbytes", "ipywidgets", "matplotlib", "huggingface_hub", "torch"}
+_UNUSED = {"unsloth", "trl", "bitsandbytes", "ipywidgets", "matplotlib", "huggingface-hub", "torch"}
 
 
 def live_files(run: Run, facts: Facts, static: Files, adapter: Files) -> Files:
     prompts = [turns[0]["prompt"] for e in facts.last_episodes if (turns := e["turns"])]
+    source, system = facts.record.task.source, facts.record.task.system or ""
     settings = {
         "title": facts.title,
         "headline": facts.headline,
         "base": facts.model if facts.model_on_hub else None,
-        "task": facts.source if facts.built_in else None,
+        "task": source.model_dump() if source and facts.task else None,
         "levels": run.config.levels,
-        "system": facts.system,
-        "example": next(iter(prompts), "").removeprefix(facts.system).strip(),
+        "system": system,
+        "example": next(iter(prompts), "").removeprefix(system).strip(),
         "max_new_tokens": facts.max_new_tokens,
     }
     # ZeroGPU chooses torch, and Gradio chooses huggingface_hub.
-    pins = [pin for pin in bundle.requirements() if re.split(r"[^\w-]", pin)[0] not in _UNUSED]
+    pins = [pin for pin in bundle.requirements() if project_of(pin) not in _UNUSED]
     texts = {
         "README.md": readme(
             facts, sdk="gradio", sdk_version=GRADIO, python_version=_PYTHON, app_file="app.py"
         ),
-        "app.py": TEMPLATES.get_template("app.py.jinja").render(),
+        "app.py": render("app.py"),
         "app.json": json.dumps(settings, indent=1),
         "requirements.txt": "\n".join(["spaces", "torch", *pins, ""]),
     }
@@ -45,12 +47,12 @@ def live_files(run: Run, facts: Facts, static: Files, adapter: Files) -> Files:
         **static,
         **{name: text.encode() for name, text in texts.items()},
         **{f"adapter/{name}": content for name, content in adapter.items()},
-        **({} if facts.model_on_hub else _local_base(Path(run.info["model"]["name"]))),
+        **({} if facts.model_on_hub else _local_base(Path(run.record.model.name))),
     }
 
 
 def _local_base(folder: Path) -> Files:
-    """A base model that isn't on the Hub travels with the app."""
+    """A base model that isn't on the Hub is uploaded with the app."""
     paths = [*folder.glob("*.safetensors*"), *folder.glob("config.json")]
     paths += folder.glob("generation_config.json")
     if sum(path.stat().st_size for path in paths) > _MOST_BASE_BYTES:

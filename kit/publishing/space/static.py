@@ -6,11 +6,10 @@ import base64
 import hashlib
 import math
 import re
-import statistics
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib.resources import files as resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,14 @@ from markdown_it import MarkdownIt
 from kit import plots
 from kit.diagnosis.history import History, history
 from kit.hub import bundle
-from kit.publishing import notebooks as publish_notebooks
-from kit.publishing.facts import STAGES, TEMPLATES, Facts, Result, data_address, number
+from kit.publishing.facts import STAGES, Facts, Result
+from kit.publishing.formatting import render
+from kit.publishing.notebooks import colab_link, standalone
+from kit.publishing.recipe import recipe_of
+from kit.publishing.space.replay import replay_of
 from kit.runs.folder import Run
 
-_LONGEST_TEXT = 6000
+_TEMPLATES = Path(__file__).parents[1] / "templates"
 _PANELS = {
     "Reward": ("reward", "reward_std"),
     "Share of groups": ("used", "solved", "dead"),
@@ -39,7 +41,7 @@ def space_files(run: Run, facts: Facts, blog: str, public_repo: str | None) -> d
     """Return the Space's files. Colab can open only the notebooks of a public repo."""
     with tempfile.TemporaryDirectory() as scratch:
         wheel = bundle.wheel(scratch)
-        notebooks = publish_notebooks.standalone(scratch, wheel)
+        notebooks = standalone(scratch, wheel)
         files = {f"notebooks/{path.name}": path.read_bytes() for path in notebooks}
         files[wheel.name] = wheel.read_bytes()
     home = f"https://huggingface.co/spaces/{public_repo}" if public_repo else ""
@@ -47,20 +49,19 @@ def space_files(run: Run, facts: Facts, blog: str, public_repo: str | None) -> d
     curves = _curves(log) if log else {}
     if log and curves:
         files["curves.png"] = plots.png(plots.figure({"run": log}))
-    script, style = (
-        (resources("kit.publishing") / "templates" / name).read_text("utf-8")
-        for name in ("space.js", "space.css")
-    )
-    page = TEMPLATES.get_template("space.html.jinja").render(
+    script = (_TEMPLATES / "space.js").read_text("utf-8")
+    page = render(
+        "space.html",
+        recipe=recipe_of(facts),
         facts=facts,
         stages=STAGES,
         scale=_scale,
         replay=replay_of(facts),
         curves=curves,
-        notebooks={path.name: publish_notebooks.colab_link(home, path.name) for path in notebooks},
+        notebooks={path.name: colab_link(home, path.name) for path in notebooks},
         wheel=wheel.name,
         blog=_html(blog),
-        style=style,
+        style=(_TEMPLATES / "space.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -85,59 +86,6 @@ def readme(facts: Facts, **settings: Any) -> str:
     )
 
 
-def replay_of(facts: Facts) -> dict[str, Any] | None:
-    """Line the stages' episodes up by problem, holding each picture once."""
-    if not facts.episodes:
-        return None
-    pictures: dict[str, int] = {}
-
-    def picture(svg: str | None) -> int | None:
-        return pictures.setdefault(svg, len(pictures)) if svg else None
-
-    def turn(saved: Mapping[str, Any]) -> dict[str, Any]:
-        reward = float(saved["reward"] or 0)
-        return {
-            "prompt": _shortened(saved["prompt"]),
-            "reply": _shortened(saved["reply"]),
-            "reward": number(reward, "+") if reward else None,
-            "sign": "up" if reward > 0 else "down",
-            "valid": bool(saved.get("info", {}).get("valid", True)),
-            "picture": picture(saved.get("picture")),
-        }
-
-    rows = list(zip(*facts.episodes.values(), strict=False))
-    scores = [float(row[-1]["score"] or 0) for row in rows]
-    median = statistics.median(facts.scores or scores)
-    first = min(range(len(rows)), key=lambda index: abs(scores[index] - median))
-    tags = {scores.index(min(scores)): "worst", scores.index(max(scores)): "best"}
-    tags = {**(tags if len(tags) == 2 else {}), first: "typical"}
-    problems = [
-        {
-            "tag": tags.get(index),
-            "episodes": {
-                stage: {
-                    "score": number(episode["score"]),
-                    "picture": picture(episode.get("picture")),
-                    "turns": [turn(saved) for saved in episode["turns"]],
-                }
-                for stage, episode in zip(facts.episodes, row, strict=True)
-            },
-        }
-        for index, row in enumerate(rows)
-    ]
-    return {
-        "stages": list(facts.episodes),
-        "first": first,
-        "problems": problems,
-        "pictures": [data_address(svg) for svg in pictures],
-    }
-
-
-def _shortened(text: str) -> str:
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[…]\n{text[-half:]}"
-
-
 def _curves(log: History) -> dict[str, bytes]:
     """Draw each panel as a picture of its own, so that a phone can stack them."""
     empty = replace(log, series={}, components={}, verbs={}, validation=(np.empty(0), np.empty(0)))
@@ -160,7 +108,8 @@ def _curves(log: History) -> dict[str, bytes]:
 
 def _scale(results: Sequence[Result]) -> Callable[[float], float]:
     """Return where a value lies, in percent, on an axis that holds zero and every interval."""
-    values = [0.0, *(v for r in results for v in (r.mean, r.low, r.high) if math.isfinite(v))]
+    ends = (end for result in results for end in (result.mean, result.low, result.high))
+    values = [0.0, *(end for end in ends if end is not None and math.isfinite(end))]
     low, span = min(values), max(values) - min(values) or 1.0
     return lambda value: round(min(100, max(0, 3 + 94 * (value - low) / span)), 2)
 

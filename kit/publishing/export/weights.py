@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kit.publishing.facts import Facts
-from kit.publishing.files import tokens
 from kit.runs.checkpoints import MARKER, STATE
 from kit.runs.files import read_json
 from kit.runs.folder import Run
+from kit.secrets import has_secret
 from kit.types import KitError
 
 _ROUNDING = 1e-4
@@ -25,7 +25,10 @@ _NOT_THE_MODEL = (".*", "README.md", MARKER, STATE)
 
 @dataclass(frozen=True)
 class Check:
-    """Mean distances, per token, between log-probabilities of the probe's reply."""
+    """How far the export's log-probabilities of the probe lie from others', as a mean per token.
+
+    The probe is one reply, which the end of training scores with the policy and with its base.
+    """
 
     from_policy: float
     from_base: float
@@ -42,17 +45,17 @@ def export(run: Run, facts: Facts, scratch: Path, merged: bool) -> tuple[dict[st
     config = read_json(adapter / "adapter_config.json") or {}
     config["base_model_name_or_path"] = facts.model
     (adapter / "adapter_config.json").write_text(json.dumps(config, indent=1))
-    base = run.info["model"]["name"]
-    check = judge(probe, _reload(base, str(adapter), *[str(whole)] * merged))
+    base = run.record.model.name
+    check = verify(probe, _reload(base, str(adapter), str(whole) if merged else ""))
     (adapter / "probe.json").unlink()
     files = {path.name: path for path in (whole if merged else adapter).iterdir() if path.is_file()}
     for name, path in files.items():
-        if name.endswith("config.json") and tokens().search(path.read_text("utf-8")):
+        if name.endswith("config.json") and has_secret(path.read_text("utf-8")):
             raise KitError(f"The model's {name} holds what looks like a token. Remove it.")
     return files, check
 
 
-def judge(probe: Mapping[str, Sequence[float]], reloaded: Mapping[str, Sequence[float]]) -> Check:
+def verify(probe: Mapping[str, Sequence[float]], reloaded: Mapping[str, Sequence[float]]) -> Check:
     """Accept an export that answers as the trained policy does, and not as the base."""
     check = Check(
         _distance(reloaded["export"], probe["policy"]),
@@ -91,6 +94,6 @@ def _reload(*arguments: str) -> dict[str, list[float]]:
     )
     if done.returncode:
         last = "\n".join(done.stderr.strip().splitlines()[-3:])
-        cause = "The process was killed, most likely for lack of memory." * (done.returncode < 0)
-        raise KitError(f"The export can't be reloaded, so nothing was published. {cause or last}")
+        cause = "It was killed, most likely for lack of memory." if done.returncode < 0 else last
+        raise KitError(f"The export can't be reloaded, so nothing was published. {cause}")
     return dict(json.loads(done.stdout.splitlines()[-1]))
