@@ -58,7 +58,7 @@ def _statements(function: Any, bound: dict[str, Any]) -> list[ast.stmt]:
         raise ValueError("Only a plain function has a definition to copy.")
     source = inspect.getsource(function.__code__)
     tree: Any = ast.parse(f"if True:\n{source}" if source[0].isspace() else source).body[0]
-    definition = tree.body[0] if isinstance(tree, ast.If) else tree
+    definition: Any = tree.body[0] if isinstance(tree, ast.If) else tree
     if definition.decorator_list or bound.setdefault(definition.name, function) is not function:
         raise ValueError("The definition alone would give another function.")
     # The defaults were worked out when the function was defined, so their values are written.
