@@ -55,17 +55,12 @@ def finding(
     **figures: Any,
 ) -> Finding:
     steps = tuple((int(log.steps[span][0]), int(log.steps[span][-1])) for span in spans)
-    if spans[-1].stop < len(log) - window_of(log) and code != "non_finite":
+    if spans[-1].stop < len(log) - log.window and code != "non_finite":
         evidence += " It has passed since."
     for name, value in figures.items():
         if isinstance(value, float):
             figures[name] = float(f"{value:.4g}") if np.isfinite(value) else None
     return Finding(code, evidence, advice, steps, figures, log.unit, bool(fatal))
-
-
-def window_of(log: History) -> int:
-    """How many rows a rule averages: enough to calm noise, few enough to see a bad patch."""
-    return min(max(len(log) // 10, 5), 20)
 
 
 def rows_of(spans: Sequence[slice]) -> list[int]:

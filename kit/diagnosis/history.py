@@ -49,6 +49,11 @@ class History:
         return "reward" in self.series or "reward" in self.non_finite
 
     @property
+    def window(self) -> int:
+        """How many rows a rule averages: enough to calm noise, few enough to see a bad patch."""
+        return min(max(len(self) // 10, 5), 20)
+
+    @property
     def unit(self) -> str:
         return "step" if self.has_steps else "row"
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from kit.diagnosis.findings import Finding, finding, rows_of, window_of
-from kit.diagnosis.history import History
+from kit.diagnosis.findings import Finding, finding, rows_of
+from kit.diagnosis.history import History, Values
 from kit.diagnosis.progress import improved, learning, outgrown, setbacks, success
-from kit.diagnosis.signal import mean, smooth, smooth_median, stretches
+from kit.diagnosis.smoothing import mean, smooth, smooth_median, stretches
 
 KL_PATIENCE = 15
 _ROLL_BACK = "Go back to a checkpoint from before it"
@@ -50,7 +52,7 @@ def kl_blowup(log: History) -> Finding | None:
     if not spans:
         return None
     peak = float(np.nanmax(kl[rows_of(spans)], initial=0))
-    before = smooth_median(kl, window_of(log))[spans[0].start // 2]
+    before = smooth_median(kl, log.window)[spans[0].start // 2]
     before = float(known[0] if np.isnan(before) else before)
     return finding(
         log,
@@ -64,51 +66,53 @@ def kl_blowup(log: History) -> Finding | None:
     )
 
 
-def entropy_collapse(log: History) -> Finding | None:
-    if "entropy" not in log.series:
-        return None
-    level = smooth(log.series["entropy"], window_of(log))
-    before = np.fmax.accumulate(level)
-    spans = stretches((level < 0.15 * before) & (level < 0.15), gap=window_of(log))
-    # A model that has mastered its task has reason to be sure.
-    spans = [s for s in spans if not (success(log, s) >= 0.85 and learning(log, s))]
+def _level_and_extreme(log: History, name: str, falling: bool) -> tuple[Values, Values]:
+    """Return a series' moving mean, and the highest or lowest that it had been until each row."""
+    level = smooth(log.series.get(name, np.full(len(log), np.nan)), log.window)
+    return level, (np.fmax if falling else np.fmin).accumulate(level)
+
+
+def _swing(
+    log: History,
+    code: str,
+    spans: list[slice],
+    level: Values,
+    before: Values,
+    evidence: str,
+    advice: str,
+) -> Finding | None:
+    """Report a fall or a rise over `spans`. `evidence` has a field for each of its two ends."""
     if not spans:
         return None
-    high, low = float(before[spans[0].start]), float(np.nanmin(level[rows_of(spans)]))
-    return finding(
-        log,
-        "entropy_collapse",
-        spans,
-        f"Entropy fell from {high:.2g} to {low:.2g}: the model has all but stopped exploring.",
+    start, values = float(before[spans[0].start]), level[rows_of(spans)]
+    name, end = ("lowest", np.nanmin(values)) if values[0] < start else ("peak", np.nanmax(values))
+    figures: dict[str, Any] = {"before": start, name: float(end)}
+    return finding(log, code, spans, evidence.format(start, end), advice, **figures)
+
+
+def entropy_collapse(log: History) -> Finding | None:
+    level, before = _level_and_extreme(log, "entropy", falling=True)
+    spans = stretches((level < 0.15 * before) & (level < 0.15), gap=log.window)
+    # A model that has mastered its task has reason to be sure.
+    spans = [s for s in spans if not (success(log, s) >= 0.85 and learning(log, s))]
+    evidence = "Entropy fell from {:.2g} to {:.2g}: the model has all but stopped exploring."
+    advice = (
         "If the reward has stalled too, raise the temperature, lower the learning rate, or add a "
-        "small KL term (beta).",
-        before=high,
-        lowest=low,
+        "small KL term (beta)."
     )
+    return _swing(log, "entropy_collapse", spans, level, before, evidence, advice)
 
 
 def entropy_blowup(log: History) -> Finding | None:
-    if "entropy" not in log.series:
-        return None
-    level = smooth(log.series["entropy"], window_of(log))
-    before = np.fmin.accumulate(level)
-    spans = stretches(level > before + np.clip(2 * before, 0.6, 1.5), gap=window_of(log))
-    if not spans:
-        return None
-    low, high = float(before[spans[0].start]), float(np.nanmax(level[rows_of(spans)]))
-    return finding(
-        log,
-        "entropy_blowup",
-        spans,
-        f"Entropy rose from {low:.2g} to {high:.2g}: replies are drifting towards noise.",
-        f"{_ROLL_BACK}, and lower the learning rate, the temperature or any entropy bonus.",
-        before=low,
-        peak=high,
-    )
+    level, before = _level_and_extreme(log, "entropy", falling=False)
+    spans = stretches(level > before + np.clip(2 * before, 0.6, 1.5), gap=log.window)
+    evidence = "Entropy rose from {:.2g} to {:.2g}: replies are drifting towards noise."
+    advice = f"{_ROLL_BACK}, and lower the learning rate, the temperature or any entropy bonus."
+    return _swing(log, "entropy_blowup", spans, level, before, evidence, advice)
 
 
 def truncated(log: History) -> Finding | None:
-    window = window_of(log)
+    window = log.window
     if "truncated" in log.series:
         share = log.series["truncated"]
         evidence = "{:.0%} of replies hit the length limit and were cut off."
@@ -139,55 +143,37 @@ def truncated(log: History) -> Finding | None:
 
 
 def length_collapse(log: History) -> Finding | None:
-    if "length" not in log.series or len(log) < 10:
+    if len(log) < 10:
         return None
-    level = smooth(log.series["length"], window_of(log))
-    before = np.fmax.accumulate(level)
+    level, before = _level_and_extreme(log, "length", falling=True)
     short = (level < 0.35 * before) & (before - level >= 4)
     # Replies may have shortened for good reasons first, so look for where quality fell with them.
     fallen, best = setbacks(log)
-    spans = stretches(short & fallen & (level < 0.6 * level[best]), gap=window_of(log)) or [
+    spans = stretches(short & fallen & (level < 0.6 * level[best]), gap=log.window) or [
         span
-        for span in stretches(short, gap=window_of(log))
+        for span in stretches(short, gap=log.window)
         if not learning(log, span) and not learning(log, slice(max(span.stop - 5, 0), span.stop))
     ]
-    if not spans:
-        return None
-    high, low = float(before[spans[0].start]), float(np.nanmin(level[rows_of(spans)]))
-    return finding(
-        log,
-        "length_collapse",
-        spans,
-        f"Replies shrank from {high:.0f} to {low:.0f} tokens without getting better.",
+    evidence = "Replies shrank from {:.0f} to {:.0f} tokens without getting better."
+    advice = (
         "Read a few. If giving up scores as well as trying, weaken the length penalty, or pay for "
-        "format only when there is an answer.",
-        before=high,
-        lowest=low,
+        "format only when there is an answer."
     )
+    return _swing(log, "length_collapse", spans, level, before, evidence, advice)
 
 
 def length_growth(log: History) -> Finding | None:
-    if "length" not in log.series:
-        return None
-    level = smooth(log.series["length"], window_of(log))
-    before = np.fmin.accumulate(level)
+    level, before = _level_and_extreme(log, "length", falling=False)
     short = np.flatnonzero(level <= 1.2 * before)
-    spans = stretches((level > 2 * before) & (level - before >= 16), gap=window_of(log))
+    spans = stretches((level > 2 * before) & (level - before >= 16), gap=log.window)
     # Longer replies are welcome if they have become better since they were last short.
     spans = [s for s in spans if not improved(log, s, short[short < s.start].max(initial=0))]
-    if not spans:
-        return None
-    low, high = float(before[spans[0].start]), float(np.nanmax(level[rows_of(spans)]))
-    return finding(
-        log,
-        "length_growth",
-        spans,
-        f"Replies grew from {low:.0f} to {high:.0f} tokens without getting better.",
+    evidence = "Replies grew from {:.0f} to {:.0f} tokens without getting better."
+    advice = (
         "Look for padding, and for a reward that pays by the word. Add a small length penalty, "
-        'and use loss_type "dapo" or "dr_grpo", which don\'t favour long wrong replies.',
-        before=low,
-        peak=high,
+        'and use loss_type "dapo" or "dr_grpo", which don\'t favour long wrong replies.'
     )
+    return _swing(log, "length_growth", spans, level, before, evidence, advice)
 
 
 def action_collapse(log: History) -> Finding | None:

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kit.diagnosis import names
-from kit.diagnosis.findings import window_of
 from kit.diagnosis.history import History, Mask, Values
-from kit.diagnosis.signal import mean, smooth, window_error
+from kit.diagnosis.smoothing import mean, smooth, window_error
 
 
 def accuracy_name(log: History) -> str | None:
@@ -32,14 +31,14 @@ def success(log: History, rows: slice | list[int]) -> float:
 
 def improved(log: History, span: slice, since: int = 0) -> bool:
     """Say whether quality in a span is clearly above what it was at row `since`."""
-    values, window = quality(log), window_of(log)
+    values, window = quality(log), log.window
     gain = mean(values[span]) - smooth(values, window)[since]
     return bool(gain > 2 * window_error(values, window))
 
 
 def learning(log: History, span: slice) -> bool:
     """Say whether quality in a span has risen or is near full marks, and hasn't just fallen."""
-    values, window = quality(log), window_of(log)
+    values, window = quality(log), log.window
     means = smooth(values, window)
     best = np.fmax.reduce(means[: span.start + 1])
     slack = max(4 * window_error(values, window), 0.2 * (best - means[0]))
@@ -50,7 +49,7 @@ def learning(log: History, span: slice) -> bool:
 
 def setbacks(log: History) -> tuple[Mask, NDArray[np.intp]]:
     """Return the rows at which quality is clearly below its best so far, and that best's row."""
-    values, window = quality(log), window_of(log)
+    values, window = quality(log), log.window
     means = smooth(values, window)
     best = np.fmax.accumulate(means)
     fallen = best - means > np.fmax(5 * window_error(values, window), 0.3 * (best - means[0]))
@@ -60,4 +59,4 @@ def setbacks(log: History) -> tuple[Mask, NDArray[np.intp]]:
 def outgrown(log: History, span: slice) -> bool:
     """Say whether a span is only how the run began, and training left it behind."""
     after = slice(span.stop, None)
-    return span.start < window_of(log) and span.stop <= len(log) // 2 and improved(log, after)
+    return span.start < log.window and span.stop <= len(log) // 2 and improved(log, after)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from kit.diagnosis.findings import Finding
 from kit.diagnosis.guards import examine
-from kit.diagnosis.history import History, LogEntry, history
+from kit.diagnosis.history import History, history
 from kit.diagnosis.read import FORMATS, Source, read
-from kit.diagnosis.signal import ends
+from kit.diagnosis.smoothing import ends
 from kit.diagnosis.trend import MIN_ROWS, Trend, trend
 from kit.templating import render
 from kit.types import KitError
@@ -91,11 +91,6 @@ def findings_html(findings: Sequence[Finding]) -> str:
 def doctor(source: Source) -> Diagnosis:
     """Diagnose a run, a log file, a trainer's output folder or a list of rows."""
     rows, notes = read(source)
-    diagnosis = diagnose(rows)
-    return replace(diagnosis, notes=(*notes, *diagnosis.notes))
-
-
-def diagnose(rows: Sequence[LogEntry]) -> Diagnosis:
     log = history(rows)
     if not len(log):
         raise KitError(f"No row has a reward or a loss, so there is nothing to judge. {FORMATS}")
@@ -109,7 +104,7 @@ def diagnose(rows: Sequence[LogEntry]) -> Diagnosis:
         reward_last=last,
         trend=trend(reward) if reward is not None else "too_short" if log.is_rl else "not_rl",
         findings=tuple(examine(log)),
-        notes=tuple(_notes(log)),
+        notes=(*notes, *_notes(log)),
     )
 
 

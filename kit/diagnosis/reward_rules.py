@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from kit.diagnosis import names
-from kit.diagnosis.findings import Finding, finding, rows_of, window_of
+from kit.diagnosis.findings import Finding, finding, rows_of
 from kit.diagnosis.history import History, Values
 from kit.diagnosis.progress import accuracy_name, outgrown, success
-from kit.diagnosis.signal import ends, mean, smooth, stretches, window_error
+from kit.diagnosis.smoothing import ends, mean, smooth, stretches, window_error
 from kit.diagnosis.trend import MIN_ROWS, trend
 
 PATIENCE = 25
@@ -23,7 +23,7 @@ _WHEN_TIED = {
 
 
 def reward_collapse(log: History) -> Finding | None:
-    window = window_of(log)
+    window = log.window
     if "reward" not in log.series or len(log) < 2 * window:
         return None
     reward = log.series["reward"]
@@ -71,7 +71,7 @@ def tied_groups(log: History) -> Finding | None:
     tied = _tied(log)
     if tied is None or len(log) < 5:
         return None
-    window = max(window_of(log), 10)
+    window = max(log.window, 10)
     dead, solved = log.series.get("dead"), log.series.get("solved")
     if "teacher" in log.series:  # a tied group still learns from a teacher
         alone = np.isnan(log.series["teacher"])

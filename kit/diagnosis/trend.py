@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import stdtr
 
 from kit.diagnosis.history import Values
-from kit.diagnosis.signal import ends, smooth_median
+from kit.diagnosis.smoothing import ends, smooth_median
 
 Trend = Literal["rising", "flat", "falling", "too_short", "not_rl"]
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kit.diagnosis.guards import check
-from kit.diagnosis.report import diagnose
+from kit.diagnosis.report import doctor
 from tests.diagnosis.simulated import broken, healthy, noise
 
 LENGTH = "completions/mean_length"
@@ -39,7 +39,7 @@ def rewards(values, **others):
 @pytest.mark.parametrize("n", [30, 60, 200, 1000])
 def test_a_healthy_run_whose_replies_get_shorter_raises_no_alarm(n):
     for seed in range(5):
-        diagnosis = diagnose(healthy(n, seed))
+        diagnosis = doctor(healthy(n, seed))
         assert (diagnosis.trend, diagnosis.findings) == ("rising", ())
 
 
@@ -159,5 +159,5 @@ def test_any_numbers_and_gaps_give_strict_json_without_a_warning(n, damage):
         ]
     rows[0]["reward"] = 0.5
     with warnings.catch_warnings(action="error"):
-        diagnosis = diagnose(rows)
+        diagnosis = doctor(rows)
     assert json.loads(json.dumps(diagnosis.as_json(), allow_nan=False))["rows"] >= 1
