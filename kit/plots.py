@@ -120,12 +120,19 @@ def png(drawn: Figure, dpi: int = 90) -> bytes:
     return buffer.getvalue()
 
 
-def figure(logs: Mapping[str, History], until: int = 0) -> Figure:
+def panel_pictures(log: History, dpi: int = 150) -> dict[str, bytes]:
+    """Return a PNG picture of each panel that has data, by its title."""
+    return {p.title: png(figure({"": log}, among=[p]), dpi) for p in _PANELS if p.lines(log)}
+
+
+def figure(
+    logs: Mapping[str, History], until: int = 0, among: Sequence[_Panel] = _PANELS
+) -> Figure:
     """Draw the panels that have data, with room up to step `until`.
 
     The figure is not pyplot's, so a notebook never shows it a second time.
     """
-    panels = [panel for panel in _PANELS if any(panel.lines(log) for log in logs.values())]
+    panels = [panel for panel in among if any(panel.lines(log) for log in logs.values())]
     if not panels:
         raise KitError("No step has a finite reward or loss yet, so there is nothing to plot.")
     columns = min(_COLUMNS if len(panels) != 4 else 2, len(panels))
@@ -231,7 +238,7 @@ def _run_style(index: int) -> dict[str, Any]:
 
 def _literal(text: str) -> str:
     """Keep matplotlib from reading a name as a formula."""
-    return text.replace("$", r"\$")
+    return text.encode(errors="replace").decode().replace("$", r"\$")
 
 
 def _labels(runs: Sequence[Source]) -> list[str]:

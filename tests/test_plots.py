@@ -6,6 +6,8 @@ import pytest
 from nbclient import NotebookClient
 
 import kit
+from kit import plots
+from kit.diagnosis.history import history
 from tests.diagnosis.simulated import broken, healthy
 
 
@@ -18,6 +20,11 @@ def test_only_panels_with_data_are_drawn():
     assert titles(kit.plot([{"step": 1, "loss": 0.5}])) == ["Loss"]
     every = titles(kit.plot(broken(healthy(40), 30, 40, {"level": 1, "kl": "nan"})))
     assert len(every) == 10 and {"Reward ± std", "Curriculum level", "KL"} <= set(every)
+
+
+def test_each_panel_can_be_drawn_by_itself():
+    pictures = plots.panel_pictures(history([{"reward": 0.5, "kl": 0.1}]), dpi=30)
+    assert list(pictures) == ["Reward", "KL"] and len(set(pictures.values())) == 2
 
 
 def test_a_large_component_is_shrunk_so_that_the_others_show():
@@ -49,6 +56,9 @@ def test_runs_are_overlaid_and_saved_with_their_names_as_text(tmp_path):
 def test_mistakes_name_their_cause(tmp_path):
     with pytest.raises(kit.KitError, match="PNG or SVG"):
         kit.plot(healthy(5), save="plot.gif")
+    (tmp_path / "file").touch()
+    with pytest.raises(kit.KitError, match="can't be written"):
+        kit.plot([{"reward": 1}], save=tmp_path / "file" / "plot.png")
     with pytest.raises(kit.KitError, match="Train first"):
         kit.plot(kit.Run(tmp_path))
     with pytest.raises(kit.KitError, match="nothing to plot"):
