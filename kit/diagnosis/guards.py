@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from kit.diagnosis import policy_rules, reward_rules
 from kit.diagnosis.findings import Finding
 from kit.diagnosis.history import History, LogEntry, history
+
+if TYPE_CHECKING:
+    from kit.runs.record import RunRecord
 
 __all__ = ["Finding", "check", "examine"]
 
@@ -26,9 +30,12 @@ _RULES = (
 )
 
 
-def check(rows: Sequence[LogEntry]) -> list[Finding]:
-    """Return what is or was wrong in the rows so far: at most one finding a code, fatal first."""
-    return examine(history(rows))
+def check(rows: Sequence[LogEntry], record: RunRecord | None = None) -> list[Finding]:
+    """Return what is or was wrong in the rows so far: at most one finding a code, fatal first.
+
+    With the run's `record`, a fall that follows a deliberate change of reward is no collapse.
+    """
+    return examine(history(rows, record))
 
 
 def examine(log: History) -> list[Finding]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,17 @@ from numpy.typing import NDArray
 from kit.diagnosis import names
 from kit.types import KitError
 
+if TYPE_CHECKING:
+    from kit.runs.record import RunRecord
+
 LogEntry = Mapping[str, Any]
 Values = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+Indices = NDArray[np.intp]
 
 _WATCHED = ("reward", "loss", "grad_norm", "kl", "entropy")
 _HAS_NUMBER = re.compile(r"^\W*(\d|nan$|inf(inity)?$)", re.IGNORECASE)
+_CHANGES_THE_REWARD = re.compile(r"(the )?(reward|task|levels)")
 _LARGEST = 1e100  # squares of anything larger overflow
 
 
@@ -30,6 +35,7 @@ class History:
 
     `series` has those keys of `names.NAMES` that the log gives or implies; `used`, `solved` and
     `dead` are shares of the groups. Where the log has no steps, `steps` counts rows from 1.
+    `changes` are the rows from which the rewards or the task were other ones, by the user's choice.
     """
 
     steps: Values
@@ -40,6 +46,8 @@ class History:
     non_finite: Mapping[str, Mask]
     validation: tuple[Values, Values]
     repeated: int = 0
+    skipped: int = 0
+    changes: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -58,20 +66,21 @@ class History:
         return "step" if self.has_steps else "row"
 
 
-def history(rows: Sequence[LogEntry]) -> History:
+def history(rows: Sequence[LogEntry], record: RunRecord | None = None) -> History:
     """Read the rows that have a reward or, failing those, the rows that have a loss."""
     rows = [row for row in rows if row.get("stage") != "sft"] or rows
     table = _Table(rows)
     parts = {name: table.column(key) for key in table.keys if (name := names.component(key))}
     columns = {name: found for name in names.NAMES if (found := table.find(name))}
     if "reward" not in columns and parts:
-        values, given = zip(*parts.values(), strict=True)
-        columns["reward"] = np.nansum(values, axis=0), np.any(given, axis=0)
+        values, masks = zip(*parts.values(), strict=True)
+        columns["reward"] = np.nansum(values, axis=0), np.any(masks, axis=0)
 
     nothing = np.zeros(len(rows)), np.zeros(len(rows), bool)
     kept = np.flatnonzero((columns.get("reward") or columns.get("loss", nothing))[1])
-    all_steps = columns.pop("step", nothing)[0]
-    has_steps = table.find("step") is not None and bool(np.isfinite(all_steps[kept]).all())
+    columns.pop("step", None)
+    all_steps, given = table.find("step", kept) or nothing
+    has_steps = bool(given.any() and np.isfinite(all_steps[kept]).all())
     logged = len(kept)
     if has_steps:
         # A resumed run logs some steps twice, and the later row is the one that counted.
@@ -83,10 +92,12 @@ def history(rows: Sequence[LogEntry]) -> History:
     scored = np.flatnonzero(np.isfinite(scores) & np.isfinite(all_steps))
     scored = scored[np.argsort(all_steps[scored], kind="stable")]
     verbs = {key[6:]: table.column(key)[0][kept] for key in table.keys if key.startswith("verbs/")}
+    # The fp16 loss scaler throws away a step that overflows. Only its reward still counts.
+    skipped = np.array([str(row.get("skipped")).lower() == "true" for row in rows], dtype=bool)
     broken = {
-        name: (columns[name][1] & np.isnan(columns[name][0]))[kept]
-        for name in _WATCHED
-        if name in columns
+        name: (given & np.isnan(values) & (~skipped | (name == "reward")))[kept]
+        for name, (values, given) in columns.items()
+        if name in _WATCHED
     }
     return History(
         steps=all_steps[kept],
@@ -97,7 +108,24 @@ def history(rows: Sequence[LogEntry]) -> History:
         non_finite={name: mask for name, mask in broken.items() if mask.any()},
         validation=(all_steps[scored], scores[scored]),
         repeated=logged - len(kept),
+        skipped=int(skipped[kept].sum()),
+        changes=_changes(all_steps[kept], [given[kept] for _, given in parts.values()], record),
     )
+
+
+def _changes(steps: Values, components: list[Mask], record: RunRecord | None) -> tuple[int, ...]:
+    """Return the rows at which a run recorded a change, or a reward came or went for good."""
+    rows = {
+        int(np.searchsorted(steps, change.step, "right"))
+        for change in (record.changes if record else ())
+        if any(map(_CHANGES_THE_REWARD.match, change.changes))
+    }
+    for given in components:
+        # One that is logged only in the first or last few rows may just apply seldom.
+        switches = np.flatnonzero(np.diff(given))
+        if len(switches) == 1 and min(given.sum(), (~given).sum()) >= 5:
+            rows.add(int(switches[0]) + 1)
+    return tuple(sorted(rows - {0, len(steps)}))
 
 
 class _Table:
@@ -114,19 +142,30 @@ class _Table:
                 "Select one run in W&B and export again."
             )
 
-    def find(self, quantity: str) -> tuple[Values, Mask] | None:
+    def find(self, quantity: str, needed: Indices | None = None) -> tuple[Values, Mask] | None:
+        """Return a quantity's column, under the best name that the `needed` rows all use.
+
+        A trainer's closing summary may use a better name than its steps do, so without `needed`
+        a name that is in several rows comes first.
+        """
         candidates = names.NAMES[quantity]
         if quantity == "validation":
             candidates = [*candidates, *filter(names.VERL_VALIDATION.fullmatch, self.by_name)]
-        columns = (self.column(self.by_name[name]) for name in candidates if name in self.by_name)
-        return next((column for column in columns if column[1].any()), None)
+        partial = None
+        for name in filter(self.by_name.__contains__, candidates):
+            values, given = self.column(self.by_name[name])
+            if given.sum() > 1 if needed is None else given[needed].all():
+                return values, given
+            if partial is None and given.any():
+                partial = values, given
+        return partial
 
     def column(self, key: str) -> tuple[Values, Mask]:
         """Return a key's values, and which rows give one."""
         cells = [row.get(key) for row in self.rows]
-        if not set(map(type, cells)) <= {float, int}:
+        if set(map(type, cells)) != {float}:
             # A column of words only shares a metric's name, like a logger's "level": "INFO".
-            numeric = (_HAS_NUMBER.search(str(cell)) for cell in cells if cell is not None)
+            numeric = (type(cell) is int or _HAS_NUMBER.search(str(cell)) for cell in cells)
             if names.plain(key) not in names.NAMES["reward"] and not any(numeric):
                 cells = [None] * len(cells)
             cells = [_number(cell, key, index) for index, cell in enumerate(cells)]
@@ -137,7 +176,7 @@ class _Table:
 
 def _number(cell: object, key: str, index: int) -> float | None:
     if cell is None or isinstance(cell, int | float):
-        return cell
+        return math.inf if isinstance(cell, int) and abs(cell) > _LARGEST else cell
     text = str(cell).strip()
     if text.lower() in {"", "-", "none", "null", "n/a", "na", "#n/a"}:
         return None

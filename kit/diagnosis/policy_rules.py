@@ -10,6 +10,7 @@ from kit.diagnosis.findings import Finding, finding, rows_of
 from kit.diagnosis.history import History, Values
 from kit.diagnosis.progress import improved, learning, outgrown, setbacks, success
 from kit.diagnosis.smoothing import mean, smooth, smooth_median, stretches
+from kit.diagnosis.trend import MIN_ROWS
 
 KL_PATIENCE = 15
 _ROLL_BACK = "Go back to a checkpoint from before it"
@@ -43,22 +44,26 @@ def kl_blowup(log: History) -> Finding | None:
         return None
     kl = log.series["kl"]
     level = smooth_median(kl, 5)
-    known = level[~np.isnan(level)]
-    # KL starts near 0 and grows in every healthy run, so growth alone says nothing.
+    start = float(kl[~np.isnan(kl)][:3].min())
+    # KL starts near 0 and grows in every healthy run, so slow growth says nothing until it is far.
     sudden = (level >= 0.5) & (level >= 8 * np.fmax(level[np.arange(len(kl)) // 2], 0))
-    far = (level >= 5) & (level >= 3 * known[0])
-    spike = (kl >= 10) & (kl >= 100 * level)
-    spans = stretches(sudden | far | spike, gap=5)
-    if not spans:
+    sudden |= (level >= 1) & (level >= 50 * start) & (np.arange(len(kl)) < MIN_ROWS)
+    high = (level >= 2) & (level >= 50 * start)
+    far = (level >= 5) & (level >= 3 * start)
+    alarm = sudden | high | far | ((kl >= 10) & (kl >= 100 * level))
+    # A jump hasn't passed for as long as KL stays up there.
+    for span in stretches(level >= 0.5):
+        alarm[span] |= np.logical_or.accumulate(sudden[span])
+    if not (spans := stretches(alarm, gap=5)):
         return None
     peak = float(np.nanmax(kl[rows_of(spans)], initial=0))
-    before = smooth_median(kl, log.window)[spans[0].start // 2]
-    before = float(known[0] if np.isnan(before) else before)
+    before = float(level[spans[0].start // 2])
+    before = before if before < 0.125 * peak else start
     return finding(
         log,
         "kl_blowup",
         spans,
-        f"KL from the reference model shot from about {before:.2g} to {peak:.3g}.",
+        f"KL from the reference model rose from about {before:.2g} to {peak:.3g}.",
         f"Halve the learning rate, or raise beta. {_ROLL_BACK} if the replies got worse.",
         fatal=len(kl) > KL_PATIENCE and bool(far[-KL_PATIENCE:].all()),
         before=before,

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kit.diagnosis import names
-from kit.diagnosis.history import History, Mask, Values
+from kit.diagnosis.history import History, Indices, Mask, Values
 from kit.diagnosis.smoothing import mean, smooth, window_error
 
 
@@ -47,7 +46,7 @@ def learning(log: History, span: slice) -> bool:
     return improved(log, span) or (accuracy_name(log) is not None and success(log, span) >= 0.9)
 
 
-def setbacks(log: History) -> tuple[Mask, NDArray[np.intp]]:
+def setbacks(log: History) -> tuple[Mask, Indices]:
     """Return the rows at which quality is clearly below its best so far, and that best's row."""
     values, window = quality(log), log.window
     means = smooth(values, window)

@@ -6,13 +6,18 @@ import csv
 import json
 import os
 import re
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kit.diagnosis import names
 from kit.diagnosis.history import LogEntry
 from kit.types import KitError
+
+if TYPE_CHECKING:
+    from kit.runs.record import RunRecord
 
 Source = str | os.PathLike[str] | Sequence[LogEntry]
 
@@ -22,6 +27,7 @@ FORMATS = (
     "output from TRL or verl."
 )
 
+_MAX_DEPTH = 8  # no metric lies deeper in a row
 _MEASURES = {*names.NAMES["reward"], *names.NAMES["loss"]}
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
@@ -41,11 +47,15 @@ def read(source: Source) -> tuple[list[LogEntry], list[str]]:
         if not rows:
             raise KitError("There are no rows to read. Give a path, a Run or a list of dicts.")
         return rows, []
-    path = _log_file(Path(source).expanduser())
-    text = _text(path)
+    path = Path(source).expanduser()
     try:
-        rows, notes = _parse(text, path.name)
-    except (csv.Error, RecursionError) as error:
+        path = _log_file(path)
+        rows, notes = _parse(_text(path), path.name)
+    except OSError as error:
+        raise KitError(f"{path} can't be opened: {error.strerror}.") from None
+    except RecursionError:
+        raise KitError(f"{path.name} holds JSON that is nested too deeply for a log.") from None
+    except (csv.Error, ValueError) as error:
         raise KitError(f"{path.name} can't be read as a log ({error}). {FORMATS}") from None
     if not any(map(_is_measured, rows)):
         keys = ", ".join(list(rows[0])[:8]) if rows else ""
@@ -55,6 +65,18 @@ def read(source: Source) -> tuple[list[LogEntry], list[str]]:
             + f", so it doesn't look like a training log. {FORMATS}"
         )
     return rows, notes
+
+
+def record_of(source: Source) -> RunRecord | None:
+    """Return the record of the kit run that a log belongs to, if it belongs to one."""
+    if isinstance(source, str | os.PathLike):
+        path = _log_file(Path(source).expanduser())
+        if path.name == "metrics.jsonl" and path.with_name("run.json").exists():
+            from kit.runs import record
+
+            with suppress(KitError):  # other trainers have a run.json too
+                return record.read(path.parent)
+    return None
 
 
 def _log_file(path: Path) -> Path:
@@ -79,10 +101,7 @@ def _text(path: Path) -> str:
             f"{path.name} is over {MAX_BYTES >> 20} MB, the most that is read. "
             "Keep only the lines that hold metrics, for instance with `grep reward`."
         )
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise KitError(f"{path} can't be opened: {error.strerror}.") from None
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text[:200]:
         raise KitError(f"{path.name} isn't UTF-8 text. Save or export it as UTF-8. {FORMATS}")
     if not text.strip():
@@ -116,21 +135,22 @@ def _rows_in(value: Any) -> list[LogEntry]:
         if _is_measured(lists):
             size = max(len(item) for key, item in lists.items() if _is_measured({key: None}))
             columns = {key: item for key, item in lists.items() if len(item) == size}
-            return [{key: item[i] for key, item in columns.items()} for i in range(size)]
+            return [_flat({key: item[i] for key, item in columns.items()}) for i in range(size)]
         return [_flat(value)]
     items = value if isinstance(value, list) else []
     return [_flat(item) for item in items if isinstance(item, Mapping)]
 
 
-def _flat(row: LogEntry) -> LogEntry:
+def _flat(row: LogEntry, depth: int = 0) -> LogEntry:
     """Spell nested objects as `outer/inner`, less the wrappers that loggers put around a row."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
-        if isinstance(value, Mapping):
+        key = str(key).encode(errors="replace").decode()  # half an emoji can't be shown
+        if isinstance(value, Mapping) and depth < _MAX_DEPTH:
             prefix = "" if key in {"data", "metrics", "logs"} else f"{key}/"
-            flat |= {prefix + inner: item for inner, item in _flat(value).items()}
+            flat |= {prefix + inner: item for inner, item in _flat(value, depth + 1).items()}
         else:
-            flat[str(key)] = value
+            flat[key] = reprlib.repr(value) if isinstance(value, list | Mapping) else value
     return flat
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from kit.diagnosis.findings import Finding
 from kit.diagnosis.guards import examine
 from kit.diagnosis.history import History, history
-from kit.diagnosis.read import FORMATS, Source, read
+from kit.diagnosis.read import FORMATS, Source, read, record_of
 from kit.diagnosis.smoothing import ends
 from kit.diagnosis.trend import MIN_ROWS, Trend, trend
 from kit.templating import render
@@ -91,21 +91,32 @@ def findings_html(findings: Sequence[Finding]) -> str:
 def doctor(source: Source) -> Diagnosis:
     """Diagnose a run, a log file, a trainer's output folder or a list of rows."""
     rows, notes = read(source)
-    log = history(rows)
+    log = history(rows, record_of(source))
     if not len(log):
         raise KitError(f"No row has a reward or a loss, so there is nothing to judge. {FORMATS}")
     reward = log.series.get("reward")
     first, last = (None, None) if reward is None else ends(reward)
+    findings = examine(log)
     return Diagnosis(
         rows=len(log),
         first_step=int(log.steps[0]) if log.has_steps else None,
         last_step=int(log.steps[-1]) if log.has_steps else None,
         reward_first=first,
         reward_last=last,
-        trend=trend(reward) if reward is not None else "too_short" if log.is_rl else "not_rl",
-        findings=tuple(examine(log)),
+        trend=_trend(log, findings),
+        findings=tuple(findings),
         notes=(*notes, *_notes(log)),
     )
+
+
+def _trend(log: History, findings: Sequence[Finding]) -> Trend:
+    if "reward" not in log.series:
+        return "too_short" if log.is_rl else "not_rl"
+    found = trend(log.series["reward"][max(log.changes, default=0) :])
+    # A rise and then a collapse fits no ramp, yet a run that ends in one is anything but flat.
+    collapses = [finding for finding in findings if finding.code == "reward_collapse"]
+    collapsed = any(finding.steps[-1][1] == log.steps[-1] for finding in collapses)
+    return "falling" if collapsed and found != "too_short" else found
 
 
 def _notes(log: History) -> list[str]:
@@ -117,8 +128,18 @@ def _notes(log: History) -> list[str]:
         )
     if not log.has_steps:
         notes.append("Not every row has a step number, so rows are counted from 1.")
+    if log.skipped:
+        notes.append(
+            f"The fp16 loss scaler skipped {log.skipped} of the steps, which left the weights as "
+            "they were. A few such steps are normal."
+        )
     if not log.is_rl:
         return notes
+    if log.changes:
+        notes.append(
+            f"The rewards or the task changed at {log.unit} {log.steps[log.changes[-1]]:.0f}. "
+            "Earlier rewards can't be compared with later ones, so the trend starts there."
+        )
     if "level" in log.series and np.nanmax(log.series["level"]) > np.nanmin(log.series["level"]):
         notes.append(
             "The curriculum changed level. Harder problems can pay less, so trust the validation "

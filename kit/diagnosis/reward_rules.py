@@ -29,7 +29,7 @@ def reward_collapse(log: History) -> Finding | None:
     reward = log.series["reward"]
     error = window_error(reward, window)
     level, peak, start = (np.full(len(log), np.nan) for _ in range(3))
-    for part in _levels(log):
+    for part in _comparable(log):
         if part.stop - part.start >= window:
             level[part] = smooth(reward[part], window)
             peak[part], start[part] = np.fmax.accumulate(level[part]), level[part.start]
@@ -60,10 +60,10 @@ def reward_collapse(log: History) -> Finding | None:
     )
 
 
-def _levels(log: History) -> list[slice]:
-    """Split the rows where a curriculum moves on: harder problems pay less, and that is no fall."""
+def _comparable(log: History) -> list[slice]:
+    """Split the rows at a harder level or another reward, either of which may well pay less."""
     reached = np.maximum.accumulate(np.round(np.nan_to_num(log.series.get("level", [0]))))
-    edges = [0, *(np.flatnonzero(np.diff(reached)) + 1).tolist(), len(log)]
+    edges = sorted({0, *(np.flatnonzero(np.diff(reached)) + 1).tolist(), *log.changes, len(log)})
     return list(map(slice, edges[:-1], edges[1:]))
 
 
@@ -117,14 +117,13 @@ def _tied(log: History) -> Values | None:
 
 
 def dead_reward(log: History) -> Finding | None:
-    if len(log) < MIN_ROWS:
-        return None
     # A penalty that stays at zero is good news.
     dead = [
         name
         for name, values in log.components.items()
         if not names.PENALTY.search(name.lower())
-        and np.count_nonzero(np.nan_to_num(values)) <= len(log) // 100
+        and (known := np.isfinite(values).sum()) >= MIN_ROWS
+        and np.count_nonzero(np.nan_to_num(values)) <= known // 100
     ]
     if not dead:
         return None

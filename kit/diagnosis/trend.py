@@ -21,7 +21,7 @@ _LEVEL = 0.001
 
 
 def trend(values: Values) -> Trend:
-    """Fit a ramp, straight or saturating, and test its height against the noise around it.
+    """Fit a ramp or a jump, and test its height against the noise around it.
 
     Learning is seldom a straight line, and a line would count its bend as noise. Neighbouring
     residuals that resemble each other count as fewer observations.
@@ -39,7 +39,9 @@ def trend(values: Values) -> Trend:
 
     time = np.linspace(0, 1, n)
     straight = [np.clip(time, a, b) for a in _KNOTS for b in _KNOTS if a < b]
-    ramps = np.array([*straight, *(-np.exp(-rate * time) for rate in _RATES)])
+    # A sudden change seldom falls on a knot, and a ramp beside it would count its corners as noise.
+    jumps = [time > time[i] for i in range(2, n - 3)]
+    ramps = np.array([*straight, *jumps, *(-np.exp(-rate * time) for rate in _RATES)])
     ramps -= ramps.mean(axis=1, keepdims=True)
     ramps /= np.linalg.norm(ramps, axis=1, keepdims=True)
     heights = ramps @ blocks

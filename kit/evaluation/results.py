@@ -92,7 +92,8 @@ class Comparison:
                     ]
                 )
         used = [i for i in range(4) if any(row[i] for row in rows[1:])]
-        return [[row[i] for i in used] for row in rows]
+        # A verb comes from a model, and may hold half an emoji, which can't be printed.
+        return [[row[i].encode(errors="replace").decode() for i in used] for row in rows]
 
     def _notes(self) -> list[str]:
         count = len(next(iter(self.policies.values())).scores)

@@ -35,6 +35,12 @@ LOGS = {
     "ms-swift": lines(
         '{{"reward": {r}, "completions/clipped_ratio": {c}, "global_step/max_steps": "{s}/150"}}'
     ),
+    "finished ms-swift": lines(
+        '{{"reward": {r}, "completions/clipped_ratio": {c}, "global_step/max_steps": "{s}/150"}}',
+        '{"train_dataset": "88.1±9.5, min=60, max=130, size=600"}\n',
+    )
+    + '{"train_runtime": 9.1, "train_loss": 0.01, "global_step/max_steps": "150/150"}\n'
+    + json.dumps({"last_model_checkpoint": "out", "global_step": 150, "log_history": TRL}),
     "verl file": lines(
         '{{"step": {s}, "data": {{"critic/score/mean": {r}, "response_length/clip_ratio": {c}}}}}'
     ),
@@ -118,6 +124,9 @@ def test_a_cut_off_last_line_is_left_out_and_mentioned(doctor, name, cut):
         ("Dear reader,\nthe reward is in the post.", "doesn't look like a training log"),
         ("name,price\ntea,3\n", "doesn't look like a training log"),
         ('[{"question": "2+2", "answer": 4}]', "question, answer"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param('{"reward": ' + "9" * 5000 + "}", "can't be read as a log", id="long number"),
+        ('{"reward": [1, 2]}\n' * 2, "where a number belongs"),
         ("42", "doesn't look like a training log"),
         ("PK\3\4\0\0", "isn't UTF-8"),
         ("step,reward\n", "no rows"),
@@ -129,6 +138,16 @@ def test_a_cut_off_last_line_is_left_out_and_mentioned(doctor, name, cut):
 def test_a_damaged_or_unrelated_file_gets_its_cause(doctor, text, cause):
     with pytest.raises(kit.KitError, match=cause):
         doctor(text)
+
+
+def test_half_an_emoji_a_deep_row_and_a_huge_number_do_no_harm(tmp_path):
+    deep = {}
+    for _ in range(5000):
+        deep = {"inner": deep}
+    rows = broken(healthy(20), 1, 20, {"rewards/\ud83d/mean": 0, "extra": deep, "kl": 10**400})
+    found = kit.doctor(rows)
+    assert [finding.code for finding in found.findings] == ["non_finite", "dead_reward"]
+    assert b"<code>?</code>" in found._repr_html_().encode()
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path):

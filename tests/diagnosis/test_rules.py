@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kit.diagnosis.guards import check
 from kit.diagnosis.report import doctor
+from kit.runs import record
 from tests.diagnosis.simulated import broken, healthy, noise
 
 LENGTH = "completions/mean_length"
@@ -73,6 +74,52 @@ def test_losing_what_was_gained_is_a_collapse_wherever_zero_lies(start, top):
     shape = np.r_[np.linspace(start, top, 60), np.full(30, top), np.full(40, start)]
     values = shape + (top - start) / 7 * noise(np.random.default_rng(0), 130)
     assert found(rewards(values))["reward_collapse"].fatal
+
+
+@pytest.mark.parametrize("n", [20, 40, 100, 400])
+@pytest.mark.parametrize("start", [0.9, 0.1])
+@pytest.mark.parametrize("spread", [0, 0.05])
+def test_a_run_that_ends_in_a_collapse_is_falling(n, start, spread):
+    shape = np.r_[np.linspace(start, 0.9, n // 4), np.full(n // 2, 0.9), np.zeros(n // 4)]
+    assert doctor(rewards(shape + spread * noise(np.random.default_rng(0), n))).trend == "falling"
+
+
+@pytest.mark.parametrize("plateau", [1.2, 3])
+@pytest.mark.parametrize(("first", "climb"), [(2, 1), (2, 12), (20, 1), (20, 15), (120, 1)])
+def test_a_jump_in_kl_is_reported_for_as_long_as_it_lasts(first, climb, plateau):
+    def kl(row):
+        return 0.002 + plateau * np.clip((row["step"] - first + 1) / climb, 0, 1)
+
+    finding = found(broken(healthy(), 1, 200, {"kl": kl}))["kl_blowup"]
+    assert finding.steps[-1][1] == 200 and "passed" not in finding.evidence
+    assert (finding.figures["before"], finding.figures["peak"]) == (0.002, plateau + 0.002)
+
+
+@pytest.mark.parametrize(
+    ("change", "collapse"),
+    [("reward `correct` had weight 1 and now has 0.1", False), ("learning_rate was 1e-05", True)],
+)
+def test_a_recorded_change_of_reward_is_no_collapse(tmp_path, change, collapse):
+    rows = broken(healthy(), 141, 200, {"reward": lambda row: row["reward"] / 10})
+    saved = record.RunRecord(changes=[record.Change(step=140, changes=[change])])
+    record.write(tmp_path, saved)
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    diagnosis = doctor(tmp_path)
+    for findings in (diagnosis.findings, check(rows, saved)):
+        assert [f.code for f in findings if f.fatal] == ["reward_collapse"] * collapse
+    assert (diagnosis.trend == "falling") == collapse
+    assert ("changed at step 141" in str(diagnosis)) != collapse
+
+
+def test_a_reward_that_is_swapped_for_another_in_any_log_is_no_collapse():
+    swapped = {"reward": 0.1, "rewards/correct/mean": None, "rewards/judge/mean": 0.01}
+    assert "reward_collapse" not in found(broken(healthy(), 141, 200, swapped))
+
+
+def test_a_step_that_the_loss_scaler_skipped_is_only_mentioned():
+    rows = broken(healthy(), 1, 3, {"skipped": True, "grad_norm": None, "loss": "inf"})
+    diagnosis = doctor(rows)
+    assert diagnosis.findings == () and "skipped 3 of the steps" in diagnosis.notes[0]
 
 
 def test_a_small_slip_from_a_peak_near_zero_is_no_collapse():

@@ -21,6 +21,13 @@ def test_rises_and_falls_of_any_shape_are_seen(shape, spread):
         assert (trend(values), trend(-values)) == ("rising", "falling")
 
 
+@pytest.mark.parametrize("n", [20, 40, 200])
+def test_a_jump_is_seen_wherever_it_comes(n):
+    for share in (0.25, 0.55, 0.75, 0.85):
+        values = (np.arange(n) >= share * n) + 0.03 * noise(np.random.default_rng(4), n)
+        assert (trend(values), trend(-values)) == ("rising", "falling")
+
+
 def test_the_two_ends_alone_decide_nothing():
     rng = np.random.default_rng(3)
     assert sum(trend(np.r_[-50, noise(rng, 98), 50]) == "rising" for _ in range(200)) < 10
