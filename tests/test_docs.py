@@ -7,7 +7,9 @@ import sys
 
 import pytest
 import typer
+from markdown_it import MarkdownIt
 
+import kit
 from kit import cli, config
 from kit.hardware import Hardware
 from tests.conftest import QUICK, ROOT
@@ -16,12 +18,19 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, *languages):
-    return re.findall(rf"```(?:{'|'.join(languages)})\n(.*?)```", page.read_text("utf-8"), re.S)
+    parts = MarkdownIt().parse(page.read_text("utf-8"))
+    code = [part for part in parts if part.type in ("fence", "code_block")]
+    return [part.content for part in code if part.info.strip() in languages]
 
 
 def pages_with(*languages):
     pages = [page for page in PAGES if blocks(page, *languages)]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def short_run(path, real=kit.Run, **settings):
+    short = {name: 2 for name in ("steps", "warm_start_steps") if settings.get(name)}
+    return real(path, **settings | short)
 
 
 @pages_with("python")
@@ -34,11 +43,27 @@ def test_the_python_examples_run(page, trained_run, tiny_model, tmp_path, monkey
         monkeypatch.setattr(Hardware, "default_model", str(tiny_model))
     monkeypatch.setattr("kit.model.backend.default_backend", lambda: "transformers")
     monkeypatch.setitem(config.SCHEDULES, "smoke", QUICK | {"warm_start_steps": 2, "steps": 2})
+    monkeypatch.setattr(kit, "Run", short_run)
+    names = {"__name__": "__main__"}  # A page's blocks run in order, as in a notebook.
     for block in blocks(page, "python"):
-        block = re.sub(r"HuggingFaceTB/[\w-]+", str(tiny_model), block)
-        exec(block, {"__name__": "__main__"})
+        exec(re.sub(r"HuggingFaceTB/[\w-]+", str(tiny_model), block), names)
     if page.name == "environments.md":
         assert re.findall(r"`(\w+)` passed", capsys.readouterr().out) == ["errand", "guess"]
+    if page.name == "tutorial.md":
+        assert {"base", "sft", "grpo"} <= set(names["run"].evaluations()["policies"])
+        merged_reply = names["result"]["generated_text"][-1]["content"]
+        assert merged_reply.strip() == names["trained"](names["question"], 10).strip()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_python_example_escapes_by_lacking_its_label(page):
+    others = blocks(page, "", "py", "python3", "pycon")
+    assert not [block for block in others if re.search(r"\bkit\.\w+\(", block)]
+
+
+def test_the_readme_lists_every_page_and_notebook():
+    linked = {ROOT / path for path in re.findall(r"\| \[.*?\]\((.*?)\)", PAGES[0].read_text())}
+    assert linked == {*PAGES[1:], *(ROOT / "notebooks").glob("*.ipynb")}
 
 
 @pages_with("sh", "bash")
