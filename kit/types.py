@@ -1,4 +1,4 @@
-"""The few types that carry everything. Tasks never see tokens."""
+"""The types that tasks, rewards, models and training share. Tasks work with text, not tokens."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ SPLITS = ("train", "validation", "test")
 
 
 class KitError(Exception):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can fix. The message names the cause and the fix."""
 
     def _render_traceback_(self) -> list[str]:
         """A notebook shows this in place of a traceback through the kit."""
@@ -69,7 +69,7 @@ class Env(Protocol):
 
 @dataclass(frozen=True)
 class Reply:
-    """A policy's reply. A model keeps the ids it sampled, so nothing is tokenised twice."""
+    """A policy's reply. A model also gives the token ids, so nothing is tokenised twice."""
 
     text: str
     ids: tuple[int, ...] = ()
@@ -105,7 +105,7 @@ class Policy(Protocol):
 
 @dataclass(frozen=True)
 class Scripted:
-    """A policy made from a function of the environment."""
+    """A policy made from a function, which gets the environment and returns the reply."""
 
     act: Callable[[Any, random.Random], str]
 
@@ -249,10 +249,11 @@ class Task:
         return []
 
     def demonstrate(self, env: Any, rng: random.Random, expert: bool) -> str | None:
-        """Return a reply to imitate: a good one, or one that shows the format alone."""
+        """Return a reply for the warm start: a good one if `expert`, or else any valid one."""
         return None
 
     def baselines(self) -> Mapping[str, Policy]:
+        """Return scripted policies, by name, to evaluate beside the model."""
         return {}
 
     def picture(self, env: Any) -> str | None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kit.model.load import load_model
+import kit
 from kit.rollout import play
 from kit.tasks.layout import reader
 from kit.tasks.layout.env import LayoutEnv
@@ -19,7 +19,7 @@ from kit.types import KitError, Policy, Sampling
 
 
 def layout(
-    file: Annotated[Path, typer.Argument(help="JSON boxes: one page or a list of pages.")],
+    file: Annotated[Path, typer.Argument(help="A JSON file of one page or a list of pages.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Draw each page there, as SVG.")
@@ -65,7 +65,7 @@ def _policy(name: str, task: LayoutTask) -> Policy:
     if not (Path(name) / "run.json").is_file():
         raise KitError(f"{name} is not a run folder. Give --improve a trained run, or `greedy`.")
     with redirect_stdout(sys.stderr):
-        return load_model(name)
+        return kit.load_model(name)
 
 
 def _scored(env: LayoutEnv, out: Path | None, stem: str) -> dict[str, Any]:

@@ -30,7 +30,7 @@ Player = Callable[[Env, random.Random], str]
 
 @dataclass(frozen=True, repr=False)
 class TaskCheck:
-    """What was found of a task that passed, by the name of the check."""
+    """The report on a task that passed: what each check found."""
 
     task: str
     checks: dict[str, str]
@@ -59,7 +59,7 @@ def check_task(task: Any, problems: int = 100) -> TaskCheck:
             check_task(part, problems)
         except KitError as fault:
             raise KitError(f"In the part `{name}`: {fault}") from fault
-    with _blamed("making a problem"):
+    with _explaining_errors("making a problem"):
         _check_settings(task)
         sample = {split: _problems(task, split, problems) for split in SPLITS}
     played = [p for p in sample["train"] if p.index < PLAYED]
@@ -77,7 +77,7 @@ def check_task(task: Any, problems: int = 100) -> TaskCheck:
     found, faults = {"replies": f"{turns} replies were taken, empty and odd ones among them."}, []
     for name, check in checks.items():
         try:
-            with _blamed("replaying a problem"):
+            with _explaining_errors("replaying a problem"):
                 found[name] = check()
         except KitError as fault:
             faults.append(f"- {name}: {fault}")
@@ -87,7 +87,7 @@ def check_task(task: Any, problems: int = 100) -> TaskCheck:
 
 
 @contextmanager
-def _blamed(doing: str, fix: str = "Mend that line.") -> Iterator[None]:
+def _explaining_errors(doing: str, fix: str = "Fix that line.") -> Iterator[None]:
     try:
         yield
     except KitError:
@@ -173,11 +173,14 @@ def _players(task: Task) -> list[Player]:
 def _play(task: Task, problem: Problem, player: Player, seed: int) -> list[Turn]:
     rng = random.Random(seed)
     turns: list[Turn] = []
-    with _blamed(f"playing {_name(problem)}"), started(task, State(copy.deepcopy(problem))) as env:
+    with (
+        _explaining_errors(f"playing {_name(problem)}"),
+        started(task, State(copy.deepcopy(problem))) as env,
+    ):
         while len(turns) < task.max_turns and not (turns and turns[-1].step.done):
             query, reply = Query(_prompt(env)), player(env, rng)
             fix = "A model may write anything: return a Step with a low reward for such a reply."
-            with _blamed(f"taking the reply {reprlib.repr(reply)}", fix):
+            with _explaining_errors(f"taking the reply {reprlib.repr(reply)}", fix):
                 turn = take_turn(env, query, Reply(reply))
             reward: object = turn.step.reward
             if not isinstance(reward, numbers.Real) or not math.isfinite(reward):

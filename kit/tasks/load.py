@@ -90,7 +90,13 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
         return source
     if _is_task(source):
         return _make(source, source.__name__, (), options)
-    return _make(DatasetTask, "A dataset", (source,), options)
+    try:
+        return _make(DatasetTask, "A dataset", (source,), options)
+    except MissingData as error:
+        raise MissingData(
+            f"{error} Give a data file, a Hub dataset as OWNER/NAME, FILE.py:NAME, or one of "
+            f"{', '.join([*BUILT_IN, *PRESETS])} and reasoning-gym:NAME."
+        ) from None
 
 
 def _is_task(value: object) -> bool:

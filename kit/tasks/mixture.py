@@ -10,7 +10,9 @@ from kit.types import Env, Episode, KitError, Message, Problem, Sample, Step, Ta
 
 
 @dataclass
-class _Part:
+class _PartEnv:
+    """An episode of one part."""
+
     task: Task
     env: Env
     turns: int = 0
@@ -29,7 +31,7 @@ class _Part:
 
 
 class Mixture(Task):
-    """A problem's column `task` has the name of its part."""
+    """A task made of named parts. Each problem's column `task` says which part it is from."""
 
     def __init__(self, parts: Mapping[str, Task]) -> None:
         self.parts = dict(parts)
@@ -66,7 +68,7 @@ class Mixture(Task):
         return name, task, task.problem(problem.split, level, index % size if size else index)
 
     def size(self, split: str) -> int | None:
-        """Training goes round a small part again; held-out problems stop with the smallest."""
+        """Training repeats the problems of smaller parts. Held-out splits repeat nothing."""
         sizes = [size for task in self.parts.values() if (size := task.size(split)) is not None]
         if split != "train" or 0 in sizes:
             return min(sizes) * len(self.parts) if sizes else None
@@ -76,18 +78,18 @@ class Mixture(Task):
         name, _, inner = self._inner(Problem(split, level, index))
         return Problem(split, level, index, {**inner.data, "task": name})
 
-    def start(self, problem: Problem) -> _Part:
+    def start(self, problem: Problem) -> _PartEnv:
         _, task, inner = self._inner(problem)
-        return _Part(task, task.start(inner))
+        return _PartEnv(task, task.start(inner))
 
     def lead_in(self, problem: Problem, rng: random.Random) -> list[str]:
         _, task, inner = self._inner(problem)
         return task.lead_in(inner, rng)
 
-    def demonstrate(self, env: _Part, rng: random.Random, expert: bool) -> str | None:
+    def demonstrate(self, env: _PartEnv, rng: random.Random, expert: bool) -> str | None:
         return env.task.demonstrate(env.env, rng, expert)
 
-    def picture(self, env: _Part) -> str | None:
+    def picture(self, env: _PartEnv) -> str | None:
         return env.task.picture(env.env)
 
     def score(self, episode: Episode) -> float | None:

@@ -66,7 +66,7 @@ class QuestionTask(Task):
         return super().solved(sample, scores) if mark is None else mark >= 0.99
 
     def demonstrate(self, env: Any, rng: random.Random, expert: bool) -> str | None:
-        """Return the row's answer, or for the format alone that of a random training row."""
+        """Return the row's answer if `expert`, or else the answer of a random training row."""
         answer = env.problem.data["answer"]
         if expert or answer is None:
             return self.phrase(answer, worked=True)

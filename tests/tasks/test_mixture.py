@@ -57,7 +57,7 @@ def test_the_audit_judges_each_of_many_parts_by_the_rewards_that_score_it():
         return kit.rewards.tags("answer")(completion) if task == "a" else None
 
     result = kit.audit(task, [*task.rewards, kit.Reward(tagged_in_a, 0.2)])
-    assert not result.findings and "d: right" in str(result), result
+    assert result.ok and "d: right" in str(result), result
     (unpaid,) = kit.audit(task, task.rewards[:3]).findings
     assert unpaid.message.startswith("In the part `d`: No reward")
     assert found(task, [*task.rewards, lambda completion: 1]) == {("constant", "lambda")}

@@ -25,6 +25,7 @@ from openenv.cli.commands.validate import validate
 from openenv.core import GenericEnvClient
 from openenv.core import env_server as openenv
 
+from kit.tasks.layout.package import export
 from kit.tasks.openenv.server import run_app
 
 ROOT = Path(__file__).parents[2]
@@ -98,6 +99,15 @@ def test_the_exported_package_passes_openenv_validate_and_its_app_serves(tmp_pat
         assert kit.load_task(f"openenv:{server.url}").name == "layout"
     with pytest.raises(KitError, match="isn't empty"):
         serve(export=tmp_path)
+
+
+def test_an_export_that_fills_the_disk_says_so_and_leaves_its_folder_empty(tmp_path):
+    def pack(folder):
+        Path("/dev/full").write_text("a wheel")
+
+    with pytest.raises(KitError, match="No space left"):
+        export(tmp_path, pack)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_stock_client_plays_the_layout_gym(layout):

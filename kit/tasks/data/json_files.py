@@ -13,6 +13,7 @@ from kit.tasks.data.values import SpelledFloat, check_rows
 from kit.types import KitError
 
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~).*", re.MULTILINE)
+_ROW = re.compile(r'^[ \t]*(\{|\[\s*[{"])', re.MULTILINE)
 _VISIBLE = re.compile(r"\S")
 _COMMA = re.compile(r"\s*,\s*")
 _DECODER = json.JSONDecoder(parse_float=SpelledFloat.of)
@@ -25,7 +26,7 @@ def read_json_file(path: Path) -> Any:
         for line in file:
             rows += line.startswith(b"{")
             check_rows(rows, path.name)
-    text = _unfenced(path.read_text(encoding="utf-8-sig"))
+    text = unfenced(path.read_text(encoding="utf-8-sig"))
     found, at = [], 0
     try:
         _check_array(text, path.name)
@@ -35,7 +36,8 @@ def read_json_file(path: Path) -> Any:
             check_rows(len(found), path.name)
     except json.JSONDecodeError as error:
         raise KitError(
-            f"{path.name}, line {error.lineno}, column {error.colno}, is not JSON: {error.msg}."
+            f"{path.name}, line {error.lineno}, column {error.colno}, is not JSON: {error.msg}. "
+            "JSON needs double quotes, and allows no comments and no comma after a last item."
         ) from None
     except RecursionError:
         raise KitError(f"{path.name} nests too deeply. Give each row a flat object.") from None
@@ -44,16 +46,14 @@ def read_json_file(path: Path) -> Any:
     return found[0] if len(found) == 1 else found
 
 
-def _unfenced(text: str) -> str:
+def unfenced(text: str) -> str:
     """Keep what is inside Markdown fences, as copied from a chat. Line numbers stay the same."""
     pieces = _FENCE.split(text)
-    # Rows outside a fence must not vanish, so only prose is dropped there.
-    return "".join(
-        piece
-        if number % 2 or re.search(r'(?m)^\s*(\{|\[\s*[{"])', piece) or len(pieces) == 1
-        else "\n" * piece.count("\n")
-        for number, piece in enumerate(pieces)
-    )
+    if len(pieces) > 1:
+        for outside in range(0, len(pieces), 2):
+            if not _ROW.search(pieces[outside]):  # Prose is dropped, but never a row.
+                pieces[outside] = "\n" * pieces[outside].count("\n")
+    return "".join(pieces)
 
 
 def _check_array(text: str, name: str) -> None:

@@ -179,8 +179,4 @@ def read_table(
             return _from_hub(source, subset, split)
     except OSError as error:
         raise KitError(f"Can't read {source[:200]}: {error.strerror}.") from None
-    raise MissingData(
-        f"There is no file {source} in {Path.cwd()}. Give a data file, a Hub dataset as "
-        "OWNER/NAME, FILE.py:NAME, or one of layout, guess, lookup, gsm8k, dapo-math-17k "
-        "and reasoning-gym:NAME."
-    )
+    raise MissingData(f"There is no file {source} in {Path.cwd()}.")

@@ -39,7 +39,7 @@ def good_page(family: str, rng: random.Random, unseen: bool, keep_out: bool = Fa
     paper, ink, accent, second, light = rng.choice(palettes).split()
     look = Look(paper, ink, accent, second, light, font, theme.scene, rng.getrandbits(30))
     page = Page(family, (), look=look, name=name)
-    page = _arrange(page, templates[name], _copy(theme, goal, rng), rng)
+    page = _arrange(page, templates[name], _texts(theme, goal, rng), rng)
 
     followers = {member.id for members in page.groups.values() for member in members[1:]}
     places = tuple(
@@ -53,7 +53,7 @@ def good_page(family: str, rng: random.Random, unseen: bool, keep_out: bool = Fa
     return replace(page, brief=Brief(style, goal, places, round(white_space(page), 1), clear))
 
 
-def _copy(theme: themes.Theme, goal: str, rng: random.Random) -> dict[str, str]:
+def _texts(theme: themes.Theme, goal: str, rng: random.Random) -> dict[str, str]:
     title = rng.choice(theme.titles)
     stories = rng.sample(theme.stories, 5)
     return {
@@ -71,8 +71,8 @@ def _copy(theme: themes.Theme, goal: str, rng: random.Random) -> dict[str, str]:
     }
 
 
-def _set(text: str, size: float, width: float, most_lines: int) -> tuple[str, float, float]:
-    """Break text into even lines, at the size or less, and return it with its width and height."""
+def _typeset(text: str, size: float, width: float, most_lines: int) -> tuple[str, float, float]:
+    """Wrap text into even lines, shrinking it to fit. Return it with its width and height."""
     for count in range(1, most_lines + 1):
         wraps = (textwrap.wrap(text, n, break_long_words=False) for n in range(1, len(text) + 1))
         lines = next(wrap for wrap in wraps if len(wrap) <= count)
@@ -87,14 +87,14 @@ def _element(name: str, part: Part, text: str, width: float, rng: random.Random)
     """Return an element at its natural size. A picture's height is settled by its row."""
     match part.kind:
         case "heading" if name == "masthead":
-            text, w, h = _set(text, 120, rng.uniform(0.85, 1) * width, 1)
+            text, w, h = _typeset(text, 120, rng.uniform(0.85, 1) * width, 1)
         case "heading":
-            text, w, h = _set(text, rng.uniform(56, 72), 0.88 * width, 2)
+            text, w, h = _typeset(text, rng.uniform(56, 72), 0.88 * width, 2)
         case "text":
             size = rng.uniform(21, 25) if name == "subtitle" else rng.uniform(17, 19)
-            text, w, h = _set(text, size, min(width, 400), 3)
+            text, w, h = _typeset(text, size, min(width, 400), 3)
         case "label":
-            text, w, h = _set(text, 34 if part.importance > 1 else 23, 290, 1)
+            text, w, h = _typeset(text, 34 if part.importance > 1 else 23, 290, 1)
             w, h = w + 0.6 * h, 1.4 * h
         case "button":
             h = rng.uniform(48, 56)
@@ -114,13 +114,13 @@ def _element(name: str, part: Part, text: str, width: float, rng: random.Random)
     return Element(name, part.kind, box, importance=part.importance, group=part.group, text=text)
 
 
-def _arrange(page: Page, template: Template, copy: dict[str, str], rng: random.Random) -> Page:
+def _arrange(page: Page, template: Template, texts: dict[str, str], rng: random.Random) -> Page:
     parts, content = FAMILIES[page.family].parts, page.content
     mirrored, bleeds, row_gap = rng.random() < 0.4, rng.random() < 0.6, rng.choice((24, 28, 32))
 
     def cell(words: list[str], x: float, width: float) -> list[Element]:
         side = _MIRROR[words[-1]] if mirrored else words[-1]
-        made = [_element(n, parts[n], copy.get(n, ""), width, rng) for n in words[:-1]]
+        made = [_element(n, parts[n], texts.get(n, ""), width, rng) for n in words[:-1]]
         edge = x + SIDES[side] * width
         return [replace(e, side=side, box=e.box.at(side, edge, 0)) for e in made]
 

@@ -43,7 +43,7 @@ def messages(
 
 
 def marks(page: Page, element: Element) -> list[str]:
-    """Return what a viewer would see that a box doesn't show. Place and line aren't marked."""
+    """Return words for the flaws that a viewer sees, other than position and alignment."""
     box, (least, most) = element.box, element.limits
     pictures = (o for o in page.elements if o.kind == "image" and element.kind != "image")
     seen = {
@@ -58,8 +58,9 @@ def marks(page: Page, element: Element) -> list[str]:
 
 
 def _in_detail(page: Page, touched: Container[str]) -> list[str]:
-    # A small model can copy the word after a mark, if it is spelled in the tokens that a reply
-    # needs. So a name follows its marks and a space, and the mark is on what is left to do.
+    # A small model can copy the word that follows a mark, provided that it is spelled in the same
+    # tokens as in a reply. So each name comes right after its marks, with a space before it. For
+    # the same reason the elements that remain to be edited are marked, and not the edited ones.
     def name(target: str, *seen: str) -> str:
         fresh = () if target in touched else ("untouched",)
         return "".join(f" {word}" for word in (*fresh, *seen, target))

@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from kit.tasks.data.json_files import unfenced
 from kit.tasks.layout.page import (
     FLOATING,
     LEADING,
@@ -77,11 +78,12 @@ def parse(data: Path | bytes | str, source: str) -> Page | list[Page]:
     if len(data) > MOST_BYTES:
         raise KitError(f"{source} is over {MOST_BYTES // 10**6} MB. Split it into smaller files.")
     try:
-        value = json.loads(data)
+        text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
+        value = json.loads(unfenced(text))
     except (ValueError, RecursionError) as error:
         raise KitError(
-            f"{source} is not one JSON value ({error}). It must be whole, with no comments, "
-            f"code fences or trailing commas. {_SHAPE}"
+            f"{source} is not one JSON value ({error}). It must be whole, with no comments "
+            f"or trailing commas. {_SHAPE}"
         ) from None
     if isinstance(value, dict):
         value = _fields(value, source).get("layouts", value)
@@ -179,7 +181,7 @@ def _margin_in_use(elements: tuple[Element, ...], width: float, height: float) -
 
 
 def _ids(boxes: list[dict[str, Any]], where: str) -> list[str]:
-    """Return each box's id, or else its type, with a number where several share it."""
+    """Name each box by its id, or else by its type, which is numbered if several share it."""
     given = [_word(box.get("id", "")) for box in boxes]
     for id_, count in Counter(filter(None, given)).items():
         if count > 1:

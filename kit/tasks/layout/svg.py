@@ -79,14 +79,14 @@ def _shapes(element: Element, w: float, h: float, look: Look) -> str:
             )
             return f'<path d="{rules}" stroke="{look.second}"/>' + rect(0, 0, w, h / 6, look.second)
     if not text:
-        return _stand_in(kind, w, h, look)
+        return _placeholder(kind, w, h, look)
     side = element.side or "left"
     size = element.type_size
     return _type(text, SIDES[side] * w, h / 2, size, w, look.ink, side, kind == "heading")
 
 
 def _outlined(shape: str, look: Look) -> str:
-    """Edge a shape in the paper's colour, which parts it from a picture beneath."""
+    """Outline a shape in the paper's colour, so that it stands out from a picture beneath."""
     return f'<g stroke="{look.paper}" stroke-width="3" stroke-linejoin="round">{shape}</g>'
 
 
@@ -132,7 +132,7 @@ def _barcode(w: float, h: float, seed: int) -> str:
     )
 
 
-def _stand_in(kind: str, w: float, h: float, look: Look) -> str:
+def _placeholder(kind: str, w: float, h: float, look: Look) -> str:
     """Draw bars for a box of text that came without its words."""
     if kind == "heading":
         return rect(0, 0.1 * h, w, 0.8 * h, look.ink, 2)

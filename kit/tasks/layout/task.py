@@ -24,7 +24,8 @@ _PAGE = TypeAdapter(Page)
 _SPLITS = (*SPLITS, "unseen")
 _FAMILIES_AT_LEVEL = (("poster",), ("poster", "cover"), tuple(FAMILIES), tuple(FAMILIES))
 _CHANGING_VERBS = [verb for verb in VERBS if verb != "finalize"]
-_GUESSES = 0.7  # of a lead-in's placings, so that training sees pages after edits that did nothing
+# This share of a lead-in's moves are guesses, so that training sees edits that did nothing.
+_GUESSES = 0.7
 
 
 def gain(gain: float) -> float:
@@ -170,7 +171,7 @@ class LayoutTask(Task):
 
 
 def _expert(env: LayoutEnv, rng: random.Random) -> Edit:
-    """Level 0's prompt has no marks or wanted regions, and its note names the best edit's flaw."""
+    """Use greedy search at level 0, whose prompt lacks the marks that the expert goes by."""
     return expert_edit(env.page, rng) if env.level else greedy_edit(env.page)
 
 

@@ -71,7 +71,7 @@ def anchor(page: Page, element: Element, region: str) -> list[Element]:
 
 
 def scaled(page: Page, element: Element, across: float, down: float) -> Element:
-    """Scale about the aligned edge, and about the height that keeps the element on the page."""
+    """Scale an element. Its aligned edge stays put, and it grows towards the free space."""
     box, frame, side = element.box, page.frame(element), element.side or "left"
     room = frame.h - box.h
     pivot = min(1.0, max(0.0, (box.y - frame.y) / room)) if room > 0 else 0.5

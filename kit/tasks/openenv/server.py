@@ -38,7 +38,7 @@ class TextObservation(openenv.Observation):  # type: ignore[misc]
 
 
 class Position(BaseModel):
-    """A point in an episode, about which a kit client asks what OpenEnv has no message for."""
+    """A point in an episode, for which the kit's client wants a demonstration or a picture."""
 
     split: str
     level: int

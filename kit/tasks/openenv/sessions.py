@@ -20,8 +20,8 @@ T = TypeVar("T")
 class Sessions:
     """Connections to one server, each holding one episode.
 
-    A server may take a single connection. When none is to be had, the episode that moved last
-    gives up its own, and is replayed when its turn comes again.
+    A server may accept only one connection. When none is free, the episode that moved last gives
+    up its connection, and is replayed from its start when its turn comes again.
     """
 
     def __init__(self, url: str, limit: int, timeout: float) -> None:

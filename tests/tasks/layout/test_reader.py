@@ -1,7 +1,5 @@
 import json
 import random
-import subprocess
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,6 +15,7 @@ from kit.tasks.layout.search import random_edit
 from kit.tasks.layout.svg import draw
 from kit.tasks.layout.task import LayoutTask
 from kit.types import KitError
+from tests.commands import command  # noqa: F401
 
 ROOT = Path(__file__).parents[3]
 REAL = ROOT.parent / "shared/samples/layouts/publaynet_samples.json"
@@ -38,9 +37,15 @@ def with_box(**fields):
     return PAGE | {"elements": [BOXES[0] | fields]}
 
 
-def command(*words):
-    line = [sys.executable, "-m", "kit", "layout", *map(str, words)]
-    return subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+@pytest.fixture
+def layout(command):  # noqa: F811
+    """Return what `python -m kit layout` prints, or its error."""
+
+    def run(*words):
+        error, printed = command("layout", *words)
+        return error or printed
+
+    return run
 
 
 def ranked_above_jitter(pages, reach):
@@ -88,6 +93,7 @@ def test_fit_to_the_brief_is_scored_only_when_there_is_one():
     "data",
     [
         json.dumps([PAGE]),
+        f"Here it is:\n```json\n{json.dumps(PAGE, indent=1)}\n```\n".encode(),
         json.dumps({"source": "mine", "layouts": [PAGE]}),
         json.dumps(PAGE).encode("utf-8-sig"),
         json.dumps(PAGE).encode("utf-16"),
@@ -141,6 +147,11 @@ def test_a_cut_or_huge_file_is_refused(data, cause):
         parse_pages(data or " " * (MOST_BYTES + 1))
 
 
+def test_half_a_character_is_dropped_from_a_page():
+    page = page_of(with_box(text="Hi\ud83d", id="a\ud83d") | {"id": "b\udc00"})
+    assert (page.name, page.elements[0].id, page.elements[0].text) == ("b", "a", "Hi")
+
+
 BOX = st.fixed_dictionaries(
     {key: st.floats(-50, 450) for key in "xy"} | {key: st.floats(2, 450) for key in "wh"},
     optional={
@@ -169,39 +180,36 @@ def test_a_generated_page_survives_being_a_problem():
     assert task.start(task.problem_of(page)).page == page
 
 
-def test_the_command_scores_one_page_or_each_of_a_list(tmp_path):
+def test_the_command_scores_one_page_or_each_of_a_list(tmp_path, layout):
     (tmp_path / "one.json").write_text(json.dumps(PAGE))
     (tmp_path / "two.json").write_text(json.dumps([PAGE, CROOKED]))
-    one, two = (
-        json.loads(command(tmp_path / n, "--json").stdout) for n in ("one.json", "two.json")
-    )
+    one, two = (json.loads(layout(name, "--json")) for name in ("one.json", "two.json"))
     assert two[0] == one and one["quality"] > two[1]["quality"]
     assert two[1]["metrics"]["alignment"] < 1 and "brief" not in one["metrics"]
 
 
-def test_the_command_improves_and_draws_a_page(tmp_path):
+def test_the_command_improves_and_draws_a_page(tmp_path, layout):
     file, out = tmp_path / "page.json", tmp_path / "out"
     file.write_text(json.dumps(CROOKED | {"id": "../menu"}))
-    result = json.loads(command(file, "--improve", "greedy", "--out", out, "--json").stdout)
+    result = json.loads(layout(file, "--improve", "greedy", "--out", out, "--json"))
     assert result["improved"]["edits"] == ["align text1", "finalize"]
     assert result["improved"]["elements"][2]["x"] == 20
     assert result["improved"]["quality"] > result["quality"]
     assert len({picture.read_text() for picture in out.glob("*.svg")}) == 2
-    assert "Critic: text1 is out of line." in command(file).stdout
+    assert "Critic: text1 is out of line." in layout(file)
 
 
-def test_the_command_has_a_runs_model_edit_a_page(tmp_path, trained_run):
+def test_the_command_has_a_runs_model_edit_a_page(tmp_path, trained_run, layout):
     (tmp_path / "page.json").write_text(json.dumps(CROOKED))
-    done = command(tmp_path / "page.json", "--improve", trained_run, "--json")
-    assert done.returncode == 0, done.stderr
-    improved = json.loads(done.stdout)["improved"]
+    improved = json.loads(layout("page.json", "--improve", trained_run, "--json"))["improved"]
     assert 1 <= len(improved["edits"]) + improved["refused"] <= 10
 
 
-def test_the_command_names_a_missing_file_or_run(tmp_path):
+def test_the_command_names_a_missing_file_or_run_and_a_folder_it_cannot_write(tmp_path, layout):
     file = tmp_path / "page.json"
-    missing = command(file)
+    assert "Can't read" in layout(file)
     file.write_text(json.dumps(PAGE))
-    no_run = command(file, "--improve", tmp_path)
-    for done, cause in ((missing, "Can't read"), (no_run, "not a run folder")):
-        assert done.returncode and cause in done.stderr and "Traceback" not in done.stderr
+    assert "not a run folder" in layout(file, "--improve", tmp_path)
+    assert "Can't write" in layout(file, "--out", file / "pictures")
+    (tmp_path / "001-menu.svg").symlink_to("/dev/full")
+    assert "No space left" in layout(file, "--out", tmp_path)
