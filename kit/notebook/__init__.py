@@ -1,1 +1,1 @@
-"""What a notebook shows."""
+"""What a notebook needs: its set-up, the live dashboard, the playground and other views."""

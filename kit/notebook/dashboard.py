@@ -17,7 +17,8 @@ from kit.notebook.html import render, widget_bundle
 from kit.plots import figure, png, publish
 from kit.runs.folder import Run
 
-# The share of the elapsed time that the dashboard may have used before it draws again.
+# Drawing the curves is slow, so the dashboard skips it while it has used more than this share
+# of the time since training began.
 BUDGET = 0.018
 _FIRST_DRAWING = 5
 _RECENT = 10
@@ -26,8 +27,8 @@ _RECENT = 10
 class Dashboard:
     """Three outputs, each replaced in place: progress and warnings, curves, and replies.
 
-    The curves are a plain picture, so they show and are saved where widgets aren't. On closing,
-    the widgets give way to plain HTML for the same reason. `spent` is the seconds used so far.
+    A saved notebook loses its widgets, so the curves are a plain picture, and closing replaces the
+    widgets with plain HTML. `spent` is the number of seconds that the dashboard has used.
     """
 
     def __init__(self, run: Run, clock: Callable[[], float] = time.perf_counter) -> None:
@@ -44,13 +45,13 @@ class Dashboard:
         self._bar = ipywidgets.FloatProgress(max=max(self._total, 1), layout=wide)
         self._status, self._replies = ipywidgets.HTML(), ipywidgets.HTML()
         self._head = ipywidgets.VBox([self._bar, self._status])
-        self._write()
+        self._refresh_text()
         self._head_output = publish(
             widget_bundle(self._head, "Training with GRPO."), display_id=True
         )
         self._curves_output = publish({"text/plain": ""}, display_id=True)
         self._replies_output = publish(widget_bundle(self._replies, ""), display_id=True)
-        self._draw()
+        self._draw_curves()
         self.spent = clock() - self._began
 
     def update(
@@ -63,19 +64,19 @@ class Dashboard:
             self._drawn = min(self._drawn, len(self._rows))
         self._rows.append(row)
         self._samples, self._findings = samples or self._samples, findings
-        self._write()
-        # Room is kept for this drawing and for the closing one. The first is never put off.
+        self._refresh_text()
+        # The budget must cover this drawing and the final one. The first drawing always happens.
         affordable = self.spent + 2 * self._drawing_cost <= BUDGET * (began - self._began)
         if affordable if self._drawn else len(self._rows) >= _FIRST_DRAWING:
-            self._draw()
+            self._draw_curves()
         self.spent += self._clock() - began
 
     def close(self) -> None:
         if self._closed:
             return
         began, self._closed = self._clock(), True
-        self._write()
-        self._draw()
+        self._refresh_text()
+        self._draw_curves()
         text = "\n".join([self._progress(), *map(str, self._findings)])
         self._head_output.update({"text/html": self._status.value, "text/plain": text}, raw=True)
         self._replies_output.update({"text/html": self._replies.value, "text/plain": ""}, raw=True)
@@ -83,7 +84,7 @@ class Dashboard:
             widget.close()
         self.spent += self._clock() - began
 
-    def _write(self) -> None:
+    def _refresh_text(self) -> None:
         self._bar.value = self._rows[-1]["step"] if self._rows else 0
         status = render("status", text=self._progress(), sparkline=_sparkline(self._rows))
         self._status.value = status + findings_html(self._findings)
@@ -91,7 +92,7 @@ class Dashboard:
         samples = [shown[kind] for kind in ("best", "worst") if kind in shown]
         self._replies.value = render("replies", samples=samples)
 
-    def _draw(self) -> None:
+    def _draw_curves(self) -> None:
         if not self._rows:
             return
         began = self._clock()

@@ -22,7 +22,7 @@ def _figure(value: object) -> str:
 
 
 def _repeats(turns: Sequence[Mapping[str, Any]]) -> list[tuple[Mapping[str, Any], int]]:
-    """Count the turns in a row that said and earned the same."""
+    """Merge consecutive turns that have the same reply and reward, and count them."""
     runs = [list(run) for _, run in groupby(turns, itemgetter("reply", "reward"))]
     return [(run[0], len(run)) for run in runs]
 

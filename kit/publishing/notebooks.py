@@ -7,7 +7,6 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -67,7 +66,11 @@ def set_source(project: Path, source: str) -> list[Path]:
 def standalone(folder: str | os.PathLike[str], wheel: Path | None = None) -> list[Path]:
     """Write copies of the kit's notebooks that carry the kit inside them."""
     folder, originals = Path(folder), bundle.notebooks()
-    _refuse_to_overwrite(folder, originals)
+    if not originals:
+        raise KitError("This copy of the kit has no notebooks. Install it from the whole project.")
+    for path in (folder / original.name for original in originals):
+        if path.exists() and b'"packed-kit"' not in path.read_bytes():
+            raise KitError(f"{path} exists and isn't a standalone notebook. Choose another folder.")
     with tempfile.TemporaryDirectory() as scratch:
         wheel = wheel or bundle.wheel(scratch)
         code = _CARRIER.format(name=wheel.name, data=base64.b64encode(wheel.read_bytes()).decode())
@@ -87,14 +90,6 @@ def standalone(folder: str | os.PathLike[str], wheel: Path | None = None) -> lis
     return [folder / path.name for path in originals]
 
 
-def _refuse_to_overwrite(folder: Path, originals: Sequence[Path]) -> None:
-    if not originals:
-        raise KitError("This copy of the kit has no notebooks. Install it from the whole project.")
-    for path in (folder / original.name for original in originals):
-        if path.exists() and b'"packed-kit"' not in path.read_bytes():
-            raise KitError(f"{path} exists and isn't a standalone notebook. Choose another folder.")
-
-
 def _check(source: str) -> None:
     address = urlsplit(source)
     if address.password or address.query or (address.username and "http" in address.scheme):
@@ -104,11 +99,12 @@ def _check(source: str) -> None:
         )
     known = address.scheme or source.startswith("git@") or source.endswith(".whl")
     if source and (re.search(r"[\s\"()]", source) or not (known or _HUB_NAME.fullmatch(source))):
-        raise KitError(f"{source!r} is no git URL, Hub repo or wheel. Give the whole address.")
+        raise KitError(f"{source!r} isn't a git URL, Hub repo or wheel. Give the whole address.")
 
 
 def _sourced(notebook: Notebook, source: str, link: str | None) -> Notebook:
-    cells = [dict(cell) for cell in notebook["cells"]]
+    """Set the notebook's KIT_SOURCE, and put a badge for `link` under its title."""
+    cells = notebook["cells"]
     setup = next(cell for cell in cells if cell.get("id") == "setup")
     code = _FIELD.sub(lambda _: f"KIT_SOURCE = {json.dumps(source)}", "".join(setup["source"]))
     setup["source"] = code.splitlines(keepends=True)
@@ -116,7 +112,7 @@ def _sourced(notebook: Notebook, source: str, link: str | None) -> Notebook:
         heading, newline, rest = _BADGE_LINE.sub("", "".join(title["source"])).partition("\n")
         badge = f"\n\n{_BADGE}({link})" if link else ""
         title["source"] = f"{heading}{badge}{newline}{rest}".splitlines(keepends=True)
-    return {**notebook, "cells": cells}
+    return notebook
 
 
 def _read(path: Path) -> Notebook:
