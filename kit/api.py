@@ -1,25 +1,26 @@
-"""The stages that a notebook calls. Each holds the run, checks it, does its work and mirrors it."""
+"""The stages of a run, in order: evaluate, warm start, GRPO, and evaluate again.
+
+Each holds the run (kit/lifecycle) and hands the work to kit/evaluation or kit/train. kit/train is
+imported late, because it loads TRL and Unsloth must be imported before that.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, cast
 
-from kit import hardware
 from kit.config import Config
 from kit.evaluation.measure import plan_of
-from kit.evaluation.record import record, with_progress
+from kit.evaluation.record import evaluate_policy, evaluate_stage
 from kit.evaluation.results import Evaluation
-from kit.model.load import load_model
+from kit.lifecycle.hold import check_order, hold, stopping_quietly
+from kit.lifecycle.reload import load_for
 from kit.rewards.scoring import as_rewards
-from kit.rewards.source import fingerprint
 from kit.runs import stages
-from kit.runs.folder import Run, locked, register
-from kit.tasks.load import identify
+from kit.runs.folder import Run
+from kit.tasks import leaks
 from kit.train import ranks
 from kit.types import KitError, Policy, Reward, Task, Teacher
 
@@ -28,79 +29,7 @@ if TYPE_CHECKING:
     from kit.train.teaching import Faculty
 
 Rewards = Iterable[Reward | Callable[..., Any]]
-Teachers = Iterable[Teacher | str | os.PathLike[str]]
-
-
-def _described(policy: LoraPolicy, task: Task) -> dict[str, Any]:
-    loaded, lora = policy.loaded, policy.model.peft_config["default"]
-    return {
-        "model": {
-            "name": loaded.name,
-            "lora_rank": lora.r,
-            "lora_alpha": lora.lora_alpha,
-            "load_in_4bit": loaded.load_in_4bit,
-        },
-        "task": {
-            "name": task.name,
-            "source": task.source,
-            "fingerprint": task.fingerprint,
-            "system": getattr(task, "system", ""),
-            "max_new_tokens": task.max_new_tokens,
-        },
-        "environment": {
-            "versions": hardware.versions(),
-            "hardware": str(loaded.hardware),
-            "backend": loaded.backend,
-            "precision": loaded.precision,
-            "fallbacks": list(getattr(loaded, "fallbacks", ())),
-        },
-    }
-
-
-def _check_order(task: object, run: object) -> None:
-    if not isinstance(run, Run) or not isinstance(task, Task):
-        raise KitError("Pass the policy, then a task from kit.load_task, then a kit.Run.")
-
-
-@contextmanager
-def _session(
-    policy: LoraPolicy, task: Task, run: Run, last: bool = False, **entries: Any
-) -> Iterator[Callable[[], None]]:
-    """Hold a run for one stage. Yield the function that mirrors what has been saved.
-
-    Only a `last` stage, or one that fails, waits for its upload.
-    """
-    _check_order(task, run)
-    identify(task)
-    if run.config.batch_tokens:
-        policy.budget.tokens = run.config.batch_tokens
-    pushes: list[Callable[[], object]] = []
-
-    def push() -> None:
-        for each in pushes:
-            each()
-
-    with ExitStack() as stack:
-
-        def begin() -> None:
-            stack.enter_context(locked(run))
-            if run.config.mirror:
-                from kit.hub.mirror.sync import mirror_of
-
-                mirror = mirror_of(run.path, run.config.mirror, run.config.mirror_private)
-
-                @stack.push
-                def wait(failure: object, *_: object) -> None:
-                    if last or failure:
-                        mirror.close()
-
-                mirror.restore()
-                pushes.append(mirror.push)
-            register(run, **_described(policy, task), **entries)
-            stack.callback(push)
-
-        ranks.on_first(begin)
-        yield push
+TeacherList = Iterable[Teacher | str | os.PathLike[str]]
 
 
 def evaluate(
@@ -118,40 +47,102 @@ def evaluate(
     the task's baselines, and save the results. Without one, evaluate the policy as it is.
     `rewards` give the score only for a task that has none of its own.
     """
-    fallback = as_rewards(rewards) if rewards else []
+    scoring = getattr(task, "rewards", None) or rewards
+    scoring = as_rewards(scoring) if scoring else []
     if run is None:
-        identify(task)
         if stage:
             raise KitError(f"To evaluate the {stage} stage, pass its run too.")
-        return with_progress("the policy", policy, task, plan_of(task, Config(), split), fallback)[
-            0
-        ]
-    model: Any = policy
+        with stopping_quietly():
+            return evaluate_policy(policy, task, plan_of(task, Config(), split), scoring)
 
-    def work() -> Evaluation:
+    model = cast("LoraPolicy", policy)
+    with hold(model, task, run, last=stage not in ("base", "sft")):
         name = stage or stages.latest(run.path) or "base"
-        plan = plan_of(task, run.config, split)
-        n = 1 if name == "base" else run.config.eval_best_of
-        weights = stages.identity(run.path, name)
-        for label, baseline in task.baselines().items():
-            record(run, label, baseline, task, plan, fallback)
-        return record(
-            run, name, policy, task, plan, fallback, n, weights, lambda: model.stage(run, name)
+        return ranks.on_first(
+            lambda: evaluate_stage(model, leaks.unseen(task, run.path), run, name, split, scoring)
         )
-
-    with _session(model, task, run, last=stage not in ("base", "sft")):
-        return ranks.on_first(work)
 
 
 def warm_start(policy: LoraPolicy, task: Task, run: Run) -> None:
     """Teach the base model the task's demonstrations with SFT, unless the run has done so."""
-    with _session(policy, task, run) as push:
-        from kit.train import warm_start as stage
+    from kit.train import warm_start as training
 
-        stage.warm_start(policy, task, run, push)
+    with hold(policy, task, run, trains=True) as held:
+        if stages.reached(run.path, "grpo"):
+            _keep_result(policy, run, "The warm start is already done")
+            return
+        held.before_training()
+        training.warm_start(policy, task, run, held.on_save)
 
 
-def _chosen(rewards: Rewards | None, task: Task) -> list[Reward]:
+def grpo(
+    policy: LoraPolicy,
+    task: Task,
+    run: Run,
+    *,
+    rewards: Rewards | None = None,
+    teachers: TeacherList = (),
+) -> None:
+    """Train with GRPO from the run's warm start, or carry on from its last checkpoint."""
+    from kit.train import grpo as training
+
+    check_order(task, run)
+    paid, taught = _rewards_for(task, rewards), _teachers_for(policy, task, teachers)
+    was_warm, evaluated = stages.reached(run.path, "sft"), _evaluated(run)
+
+    with hold(
+        policy, task, run, trains=True, last=True, rewards=paid, teachers=taught.entries()
+    ) as held:
+        if stages.is_finished(run.path, run.config.steps):
+            steps = stages.steps_taken(run.path)
+            _keep_result(policy, run, f"GRPO has taken its {steps} steps. Raise `steps` to go on")
+            return
+        held.before_training()
+
+        # on_change="restart" may just have set the earlier stages aside, so they are done again.
+        if was_warm and not stages.reached(run.path, "sft"):
+            warm_start(policy, task, run)
+        for stage in sorted(evaluated - _evaluated(run)) if run.config.eval_episodes else ():
+            evaluate(policy, task, run, stage, rewards=paid)
+
+        training.grpo(policy, task, run, paid, held.on_save, lambda: _dashboard(run), taught)
+
+
+def train(
+    task: Task,
+    run: Run,
+    *,
+    rewards: Rewards | None = None,
+    teachers: TeacherList = (),
+    model: str | None = None,
+    **loading: Any,
+) -> LoraPolicy:
+    """Load the model and run every stage, as the `train` command does."""
+    paid = _rewards_for(task, rewards)
+    policy = load_for(run, model, **loading)
+    taught = _teachers_for(policy, task, teachers)
+    _say(f"Training {policy} on {policy.loaded.hardware.name}.")
+
+    def report(stage: str) -> None:
+        if run.config.eval_episodes and (stage == "base" or stages.reached(run.path, stage)):
+            _say(f"{stage}: {evaluate(policy, task, run, stage, rewards=paid)}")
+
+    # Holding the run throughout names a changed reward or a long prompt before any work is done.
+    with hold(
+        policy, task, run, trains=True, last=True, rewards=paid, teachers=taught.entries()
+    ) as held:
+        if not stages.is_finished(run.path, run.config.steps):
+            held.before_training()
+        report("base")
+        warm_start(policy, task, run)
+        report("sft")
+        if run.config.steps:
+            grpo(policy, task, run, rewards=paid, teachers=taught.teachers)
+            report("grpo")
+    return policy
+
+
+def _rewards_for(task: Task, rewards: Rewards | None) -> list[Reward]:
     chosen = as_rewards(task.rewards if rewards is None else rewards)
     for reward in chosen:
         if reward.task and reward.task not in getattr(task, "parts", ()):
@@ -162,7 +153,7 @@ def _chosen(rewards: Rewards | None, task: Task) -> list[Reward]:
     return chosen
 
 
-def _faculty(teachers: Teachers, policy: LoraPolicy, task: Task) -> Faculty:
+def _teachers_for(policy: LoraPolicy, task: Task, teachers: TeacherList) -> Faculty:
     from kit.train.teaching import Faculty
 
     if isinstance(teachers, str) or not isinstance(teachers, Iterable):
@@ -170,83 +161,28 @@ def _faculty(teachers: Teachers, policy: LoraPolicy, task: Task) -> Faculty:
     return Faculty([t if isinstance(t, Teacher) else Teacher(t) for t in teachers], policy, task)
 
 
-def _entries(rewards: list[Reward], faculty: Faculty) -> dict[str, Any]:
-    named = [{"name": r.name, "weight": r.weight, "fingerprint": fingerprint(r)} for r in rewards]
-    return {"rewards": named, "teachers": faculty.entries()}
+def _evaluated(run: Run) -> set[str]:
+    """Return the stages before GRPO that have been evaluated."""
+    return {"base", "sft"} & set(run.evaluations().get("policies", ()))
 
 
-def grpo(
-    policy: LoraPolicy,
-    task: Task,
-    run: Run,
-    *,
-    rewards: Rewards | None = None,
-    teachers: Teachers = (),
-) -> None:
-    """Train with GRPO from the run's warm start, or carry on from its last checkpoint."""
-    _check_order(task, run)
-    chosen = _chosen(rewards, task)
-    faculty = _faculty(teachers, policy, task)
+def _keep_result(policy: LoraPolicy, run: Run, reason: str) -> None:
+    from kit.model import adapter
 
-    def observe() -> Any:
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if not hasattr(shell, "kernel"):
-            return None
-        from kit.notebook.dashboard import Dashboard
-
-        return Dashboard(run)
-
-    warmed, evaluated = stages.reached(run.path, "sft"), run.evaluations().get("policies", {})
-    with _session(policy, task, run, last=True, **_entries(chosen, faculty)) as push:
-        from kit.train import grpo as stage
-        from kit.train import warm_start as first_stage
-
-        if warmed and not stages.reached(run.path, "sft"):  # on_change="restart" set it aside
-            first_stage.warm_start(policy, task, run, push)
-        for name in ("base", "sft"):
-            lost = name in evaluated and name not in run.evaluations().get("policies", {})
-            if lost and run.config.eval_episodes:
-                evaluate(policy, task, run, name, rewards=chosen)
-        stage.grpo(policy, task, run, chosen, push, observe, faculty)
+    _say(f"{reason}. The policy keeps GRPO's weights.")
+    adapter.assign(policy.model, adapter.read(stages.weights_of(run.path, "grpo")))
 
 
-def train(
-    task: Task,
-    run: Run,
-    *,
-    rewards: Rewards | None = None,
-    teachers: Teachers = (),
-    model: str | None = None,
-    backend: str | None = None,
-    **loading: Any,
-) -> LoraPolicy:
-    """Run every stage, as the `train` command does. A run keeps the model it began with."""
-    chosen = _chosen(rewards, task)
-    if model and Path(model, "run.json").is_file():
-        raise KitError(
-            f"{model} is a run, and a new run starts from a whole model. Pass it as --teacher, or "
-            f"make it a model with `python -m kit publish {model} --merged`."
-        )
-    if saved := run.info.get("model"):
-        model = model or saved["name"]
-        loading = {key: value for key, value in saved.items() if key != "name"} | loading
-    policy = load_model(model, backend=backend, **loading)
-    faculty = _faculty(teachers, policy, task)
+def _dashboard(run: Run) -> Any:
+    """Return the live view of a run in a notebook, and None anywhere else."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel"):
+        return None
+    from kit.notebook.dashboard import Dashboard
+
+    return Dashboard(run)
+
+
+def _say(text: str) -> None:
     if ranks.index() == 0:
-        print(f"Training {policy} on {policy.loaded.hardware.name}.")
-
-    def measure(stage: str) -> None:
-        if run.config.eval_episodes and (stage == "base" or stages.reached(run.path, stage)):
-            result = evaluate(policy, task, run, stage, rewards=chosen)
-            if ranks.index() == 0:
-                print(f"{stage}: {result}")
-
-    # Holding the run throughout also names changed rewards before any work, not after some.
-    with _session(policy, task, run, last=True, **_entries(chosen, faculty)):
-        measure("base")
-        warm_start(policy, task, run)
-        measure("sft")
-        if run.config.steps:
-            grpo(policy, task, run, rewards=chosen, teachers=faculty.teachers)
-            measure("grpo")
-    return policy
+        print(text)

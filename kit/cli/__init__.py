@@ -43,6 +43,14 @@ def main() -> None:
             app.command(name)(command)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        app(prog_name="python -m kit")
+        try:
+            app(prog_name="python -m kit")
+        finally:
+            sys.stdout.flush()  # a full disk behind `>` would otherwise fail as Python exits
     except KitError as error:
         sys.exit(f"Error: {error}")
+    except OSError as error:
+        if not error.strerror:
+            raise
+        sys.stdout = None  # it may hold text that can't be written
+        sys.exit(f"Error: {error.strerror}" + f": {error.filename}" * bool(error.filename))

@@ -36,11 +36,17 @@ def train(
     ] = None,
     prompt: Annotated[str | None, Option(help='For data: a column, or "{A} {B}".')] = None,
     answer: Annotated[str | None, Option(help="For data: the answer's column.")] = None,
-    model: Annotated[str | None, Option(help="A Hub name or a folder.")] = None,
-    backend: Annotated[Literal["unsloth", "transformers"] | None, Option()] = None,
+    model: Annotated[
+        str | None, Option(help="A Hub name or a folder. Give it again if it moved.")
+    ] = None,
+    backend: Annotated[
+        Literal["unsloth", "transformers"] | None, Option(help="The library that loads the model.")
+    ] = None,
     load_in_4bit: Annotated[bool | None, Option(help="Default: when memory needs it.")] = None,
-    precision: Annotated[Literal["fp32", "fp16", "bf16"] | None, Option()] = None,
-    lora_rank: Annotated[int | None, Option(help="Default: 16")] = None,
+    precision: Annotated[
+        Literal["fp32", "fp16", "bf16"] | None, Option(help="Default: the best for this machine.")
+    ] = None,
+    lora_rank: Annotated[int | None, Option(help="The size of the adapter. Default: 16")] = None,
     reward: Annotated[
         list[str] | None, Option(help="FILE.py:FUNCTION, in place of the task's. Repeatable.")
     ] = None,
@@ -57,32 +63,37 @@ def train(
 ) -> None:
     """Evaluate, warm start, train with GRPO and compare. The same command again resumes.
 
-    docs/settings.md explains each setting. The defaults shown are the smoke schedule's.
+    A run that exists keeps whatever you don't give again, apart from --reward and --teacher. The
+    defaults shown are the smoke schedule's.
     """
     from kit import api
     from kit.evaluation.results import compare
+    from kit.lifecycle.reload import task_for
     from kit.model.backend import choose
     from kit.rewards.source import load_reward
     from kit.runs.folder import Run
-    from kit.tasks.load import load_task
+    from kit.tasks.load import DEFAULT_TASK
     from kit.train import ranks
 
-    out = out or Path("runs") / Path((task or "layout").rpartition(":")[2]).stem
+    out = out or Path("runs") / Path((task or DEFAULT_TASK).rpartition(":")[2]).stem
     teachers = [_teacher(text) for text in teacher or ()]
     run = Run(out, on_change=on_change, **given(settings))
-    source = run.info.get("task", {}).get("source") or {"source": "layout", "options": {}}
+    saved = run.record
+    source = task or (saved.task.source.source if saved.task.source else "")
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        if reward or ".py:" in (task or source["source"]):
-            choose(backend)  # a user's file may import transformers, and Unsloth must be first
-        options = source["options"] if task in (None, source["source"]) else {}
-        options |= given({"prompt": prompt, "answer": answer})
-        loaded = load_task(task or source["source"], **options)
-        rewards = [load_reward(name) for name in reward] if reward else None
-        loading = given(
-            {"load_in_4bit": load_in_4bit, "precision": precision, "lora_rank": lora_rank}
-        )
+        if reward or ".py:" in source:
+            # A user's file may import transformers, and Unsloth must be imported first.
+            choose(backend or saved.environment.backend or None)
         api.train(
-            loaded, run, rewards=rewards, teachers=teachers, model=model, backend=backend, **loading
+            task_for(run, task, **given({"prompt": prompt, "answer": answer})),
+            run,
+            rewards=[load_reward(name) for name in reward] if reward else None,
+            teachers=teachers,
+            model=model,
+            backend=backend,
+            load_in_4bit=load_in_4bit,
+            precision=precision,
+            lora_rank=lora_rank,
         )
     if ranks.index() > 0:
         return

@@ -65,7 +65,8 @@ def _totals(task: Task, rewards: Sequence[Reward], episodes: Sequence[Episode]) 
     return [sum(next(totals) or 0.0 for _ in some) for some in samples]
 
 
-def _scores(task: Task, rewards: Sequence[Reward], episodes: Sequence[Episode]) -> list[float]:
+def scores_of(task: Task, rewards: Sequence[Reward], episodes: Sequence[Episode]) -> list[float]:
+    """Return the task's own score of each episode, or failing that the rewards' total."""
     own = [task.score(episode) for episode in episodes]
     unscored = [episode for episode, value in zip(episodes, own, strict=True) if value is None]
     totals = iter(_totals(task, rewards, unscored) if unscored else ())
@@ -114,7 +115,7 @@ def measure(
         else:
             varied = replace(plan.sampling, temperature=plan.sampling.temperature or 1.0)
             played = _best_episodes(policy, task, some, varied, seed, rewards, n)
-        for episode, value in zip(played, _scores(task, rewards, played), strict=True):
+        for episode, value in zip(played, scores_of(task, rewards, played), strict=True):
             watch(episode, value)
             if n > 1:
                 finished()

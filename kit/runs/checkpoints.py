@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kit.runs.files import write_bytes
+from kit.runs.files import delete, spare_of, write_bytes
 from kit.types import KitError
 
 MARKER = "complete.json"
@@ -28,7 +28,17 @@ def step_of(folder: Path) -> int:
 
 
 def write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write in place, with no rename, and leave nothing behind if the disk fills."""
+    """Write a folder, so that it or its spare holds a whole copy at every moment.
+
+    Nothing is renamed, because a rename on Drive isn't atomic.
+    """
+    if listing(folder) is not None:
+        _write_in_place(spare_of(folder), files)
+    _write_in_place(folder, files)
+    remove(spare_of(folder))
+
+
+def _write_in_place(folder: Path, files: Mapping[str, bytes]) -> None:
     remove(folder)
     listing = {
         name: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
@@ -38,13 +48,28 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
         for name, data in {**files, MARKER: json.dumps({"files": listing}).encode()}.items():
             write_bytes(folder / name, data)
     except KitError:
-        remove(folder)
+        remove(folder)  # give the space back
         raise
+
+
+def read(folder: Path) -> dict[str, bytes]:
+    names = listing(folder) or {}
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+
+
+def recover(run: Path) -> None:
+    """Finish any replacement that a kill or a full disk cut short."""
+    for spare in [*run.glob(".adapter.new"), *run.glob("checkpoints/.*.new")]:
+        if damage(spare) is None:
+            _write_in_place(spare.with_name(spare.stem.removeprefix(".")), read(spare))
+        remove(spare)
 
 
 def remove(folder: Path) -> None:
     if folder.exists():
-        (folder / MARKER).unlink(missing_ok=True)
+        for path in (folder / MARKER, *folder.iterdir()):
+            if not path.is_dir():
+                delete(path)
         shutil.rmtree(folder)
 
 
@@ -63,11 +88,9 @@ def damage(folder: Path) -> str | None:
         return "it was never completed"
     for name, expected in files.items():
         path = folder / name
-        if not path.exists():
-            if name != OPTIMIZER:
-                return f"{name} is missing"
-        elif hashlib.sha256(path.read_bytes()).hexdigest() != expected["sha256"]:
-            return f"{name} is damaged"
+        data = path.read_bytes() if path.exists() else b""
+        if hashlib.sha256(data).hexdigest() != expected["sha256"] and (data or name != OPTIMIZER):
+            return f"{name} is {'damaged' if path.exists() else 'missing'}"
     return None
 
 
@@ -89,6 +112,6 @@ def prune(run: Path, keep: int, best_step: int | None, stage: str = "grpo") -> N
             remove(folder)  # left half-written by a kill
     for folder in folders[:-1]:
         if folder in folders[-keep:] or step_of(folder) == best_step:
-            (folder / OPTIMIZER).unlink(missing_ok=True)
+            delete(folder / OPTIMIZER)
         else:
             remove(folder)

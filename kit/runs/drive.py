@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from pathlib import Path
 
 from kit.types import KitError
@@ -24,3 +25,23 @@ def on_drive(path: Path) -> Path:
     if path.is_absolute() and not path.is_relative_to(root):
         raise KitError(f"{path} isn't on Drive. With drive=True, give a path such as runs/layout.")
     return root / "grpo-kit" / path
+
+
+def holds(path: Path) -> bool:
+    return path.resolve().is_relative_to(MOUNT)
+
+
+def flush() -> None:
+    """Wait until Drive has all that was written. Colab waits for that only when it unmounts."""
+    here = os.getcwd()
+    try:
+        drive = importlib.import_module("google.colab.drive")
+    except ImportError:
+        return
+    print("Waiting for Google Drive to receive the run.")
+    try:
+        drive.flush_and_unmount()
+        drive.mount(str(MOUNT))
+        os.chdir(here)  # a working directory on Drive doesn't outlive the old mount
+    except Exception as error:  # the stage's own result or error matters more
+        print(f"Warning: Drive wasn't flushed and mounted again ({error}). Mount it to go on.")

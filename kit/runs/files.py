@@ -7,25 +7,40 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from kit.runs import drive
 from kit.types import KitError
+
+_UNWRITABLE = {
+    errno.EACCES,
+    errno.EEXIST,
+    errno.EISDIR,
+    errno.ENAMETOOLONG,
+    errno.ENOTDIR,
+    errno.EPERM,
+    errno.EROFS,
+}
 
 
 @contextmanager
 def saving(path: Path) -> Iterator[None]:
-    """Explain a full disk."""
+    """Explain a full disk, or a place that can't be written."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise KitError(
-            f"The disk is full, so {path} wasn't saved. What was saved before is safe. "
-            "Free some space and run again to resume."
-        ) from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise KitError(
+                f"The disk is full, so {path} wasn't saved. What was saved before is safe. "
+                "Free some space and run again to resume."
+                + " Emptying Drive's bin may help."
+                * drive.holds(path)
+            ) from error
+        if error.errno in _UNWRITABLE:
+            raise KitError(f"Can't write {path}: {error.strerror}. Use another folder.") from error
+        raise
 
 
 def write_bytes(path: Path, data: bytes, mode: str = "wb") -> None:
@@ -37,31 +52,40 @@ def write_bytes(path: Path, data: bytes, mode: str = "wb") -> None:
             os.fsync(file.fileno())
 
 
-def _spare(path: Path) -> Path:
+def delete(path: Path) -> None:
+    """Delete a file. Drive moves it to a bin that counts against the quota, so empty it first."""
+    with saving(path), suppress(FileNotFoundError):
+        if drive.holds(path):
+            os.truncate(path, 0)
+        path.unlink()
+
+
+def spare_of(path: Path) -> Path:
+    """Return the hidden place where a successor waits while `path` itself is rewritten."""
     return path.with_name(f".{path.name}.new")
 
 
 def write_json(path: Path, value: Any) -> None:
     """Write a spare copy first, so that one whole copy exists at every moment without a rename."""
     data = json.dumps(_plain(value), indent=1, default=str).encode()
-    if _parsed(path) is None and _parsed(_spare(path)) is not None:
-        write_bytes(path, _spare(path).read_bytes())
-    write_bytes(_spare(path), data)
+    if _parsed(path) is None and _parsed(spare_of(path)) is not None:
+        write_bytes(path, spare_of(path).read_bytes())
+    write_bytes(spare_of(path), data)
     write_bytes(path, data)
-    _spare(path).unlink()
+    delete(spare_of(path))
 
 
 def _parsed(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, RecursionError, ValueError):
         return None
 
 
 def read_json(path: Path) -> Any:
     """Return a file's value, or None if it was never written."""
     # The file is read twice because a writer may finish, and drop its spare, in between.
-    for copy in (path, _spare(path), path):
+    for copy in (path, spare_of(path), path):
         if (value := _parsed(copy)) is not None:
             return value
     if path.exists():
@@ -96,7 +120,8 @@ def rewind_rows(path: Path, stage: str, step: int) -> None:
             break
         size += length
     if path.exists() and size < path.stat().st_size:
-        os.truncate(path, size)
+        with saving(path):
+            os.truncate(path, size)
 
 
 def _plain(value: Any) -> Any:

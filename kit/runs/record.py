@@ -11,7 +11,7 @@ from kit.config import Config
 from kit.runs.files import read_json, write_json
 from kit.types import KitError
 
-FORMAT = 1
+FORMAT = 2
 FILE = "run.json"
 
 
@@ -24,6 +24,8 @@ class ModelRecord(_Part):
     lora_rank: int = 16
     lora_alpha: int | float = 32
     load_in_4bit: bool = False
+    max_length: int = 4096
+    fingerprint: str = ""  # of the weights in a model's folder; empty for a model on the Hub
 
 
 class TaskSource(_Part):
@@ -36,7 +38,8 @@ class TaskSource(_Part):
 class TaskRecord(_Part):
     name: str = ""
     source: TaskSource | None = None  # None for a task that was made in code
-    fingerprint: str = ""
+    fingerprint: str = ""  # of the task's data
+    fingerprint_has_code: bool = False  # as it did in format 1, for a user's own environment
     system: str | None = ""
     max_new_tokens: int = 0
 
@@ -44,7 +47,7 @@ class TaskRecord(_Part):
 class Environment(_Part):
     """Where the latest stage ran. `fallbacks` names each slower path that it had to take."""
 
-    versions: dict[str, str | None] = {}
+    versions: dict[str, str] = {}
     hardware: str = ""
     backend: str = ""
     precision: str = ""
@@ -52,9 +55,13 @@ class Environment(_Part):
 
 
 class RewardRecord(_Part):
+    """A reward. Running `code` and then `expression` makes it again, where they aren't empty."""
+
     name: str
     weight: float = 1.0
-    fingerprint: str = ""
+    task: str | None = ""  # the part of a mixture that it scores; None if that wasn't recorded
+    expression: str = ""
+    code: str = ""
 
 
 class TeacherRecord(_Part):
@@ -65,6 +72,28 @@ class TeacherRecord(_Part):
     task: str = ""
     floor: float | None = None
     fingerprint: str = ""
+
+
+class Probe(_Part):
+    """Fixed replies to one problem. Playing them again shows whether its scoring has changed."""
+
+    split: str = "train"
+    level: int = 0
+    index: int
+    replies: list[str]
+
+
+# A trait is a hash, or a result for each probe. It is None if it varies without any edit.
+Trait = str | list[float | str | None] | None
+Traits = dict[str, Trait]
+
+
+class Behaviour(_Part):
+    """What a task and each of its rewards were seen to do. See kit/evaluation/behaviour.py."""
+
+    probes: list[Probe] = []
+    task: Traits = {}
+    rewards: dict[str, Traits] = {}
 
 
 class Change(_Part):
@@ -85,8 +114,21 @@ class RunRecord(_Part):
     environment: Environment = Environment()
     rewards: list[RewardRecord] = []
     teachers: list[TeacherRecord] = []
+    behaviour: Behaviour = Behaviour()
     changes: list[Change] = []
     replaces: list[str | None] = []  # the ids of the runs that on_change="restart" set aside
+
+
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 knew a user's code by a hash of bytecode, which nothing can be compared with."""
+    return saved | {
+        "format": 2,
+        "task": {**saved.get("task", {}), "fingerprint_has_code": True},
+        "rewards": [{"task": None, **reward} for reward in saved.get("rewards", [])],
+    }
+
+
+_MIGRATIONS = {1: _from_format_1}
 
 
 def parse(saved: Any, where: object) -> RunRecord:
@@ -96,7 +138,11 @@ def parse(saved: Any, where: object) -> RunRecord:
     if saved["format"] > FORMAT:
         raise KitError(f"{where} was saved by a newer grpo-kit. Upgrade the kit to open it.")
     try:
+        while migrate := _MIGRATIONS.get(saved["format"]):
+            saved = migrate(saved)
         return RunRecord.model_validate(saved)
+    except TypeError:  # a part that a migration reads has the wrong shape
+        raise KitError(f"The {FILE} in {where} is damaged. Use another folder.") from None
     except ValidationError as error:
         first = error.errors()[0]
         raise KitError(

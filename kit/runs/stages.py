@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from kit.runs import checkpoints
+from kit.runs.files import spare_of
 from kit.types import KitError
 
 STAGES = ("base", "sft", "grpo")
@@ -14,11 +17,65 @@ def warm_start_folder(run: Path) -> Path:
     return run / "checkpoints" / "sft"
 
 
+def _first_whole(folders: Iterable[Path]) -> Path | None:
+    return next((folder for folder in folders if checkpoints.damage(folder) is None), None)
+
+
+def _result(run: Path) -> Path | None:
+    return _first_whole([run / "adapter", spare_of(run / "adapter")])
+
+
+def _newest_checkpoint(run: Path, after: int = 0) -> Path | None:
+    later = [folder for folder in checkpoints.completed(run) if checkpoints.step_of(folder) > after]
+    return _first_whole(reversed(later))
+
+
+def _result_step(run: Path, result: Path) -> int:
+    """Return how far training had gone when the result was saved. It may hold an earlier step.
+
+    A result from format 1 doesn't say. It was deleted when training went on, so it is up to date.
+    """
+    state = checkpoints.state_of(result)
+    steps = [state["step"], *map(checkpoints.step_of, checkpoints.completed(run))]
+    return int(state.get("last_step", max(steps)))
+
+
 def _whole(run: Path, stage: str) -> Path | None:
-    # The result is removed when training goes on, so where it exists it is the newest word.
-    newest_first = [run / "adapter", *reversed(checkpoints.completed(run))]
-    candidates = [warm_start_folder(run)] if stage == "sft" else newest_first
-    return next((folder for folder in candidates if checkpoints.damage(folder) is None), None)
+    if stage == "sft":
+        return _first_whole([warm_start_folder(run)])
+    result = _result(run)
+    return _newest_checkpoint(run, after=_result_step(run, result) if result else 0) or result
+
+
+def result_is_current(run: Path) -> bool:
+    """Whether adapter/ is whole, and training hasn't gone on since it was saved."""
+    return _whole(run, "grpo") == run / "adapter"
+
+
+def steps_taken(run: Path) -> int:
+    """Return the last GRPO step that was saved."""
+    steps = [checkpoints.step_of(folder) for folder in checkpoints.completed(run)]
+    return max([*steps, _result_step(run, result) if (result := _result(run)) else 0])
+
+
+def is_finished(run: Path, steps: int) -> bool:
+    """Whether adapter/ is the result of at least this many GRPO steps."""
+    return result_is_current(run) and _result_step(run, run / "adapter") >= steps
+
+
+def protect_result(run: Path) -> None:
+    """Before GRPO goes on, see that it builds on adapter/, and that later steps will outrank it."""
+    if not (result := _result(run)):
+        return
+    files, state = checkpoints.read(result), checkpoints.state_of(result)
+    if "last_step" not in state:
+        state["last_step"] = _result_step(run, result)
+        checkpoints.write(result, files | {checkpoints.STATE: json.dumps(state).encode()})
+    if (step := state["step"]) and not _newest_checkpoint(run):
+        print(f"No checkpoint is left, so training builds on {result}, which holds step {step}.")
+        kept = {name: data for name, data in files.items() if name.startswith("adapter_")}
+        kept[checkpoints.STATE] = json.dumps({"step": step, "scheduler_step": step}).encode()
+        checkpoints.write(checkpoints.folder_of(run, step), kept)
 
 
 def reached(run: Path, stage: str) -> bool:
@@ -42,7 +99,9 @@ def weights_of(run: Path, stage: str) -> Path:
     raise KitError(f"{run} has no whole {stage} weights. Run {call} first.")
 
 
-def identity(run: Path, stage: str) -> str:
-    """Return a name that changes whenever a stage's weights do."""
-    files = None if stage == "base" else checkpoints.listing(weights_of(run, stage))
-    return str(files[checkpoints.WEIGHTS]["sha256"]) if files else "base"
+def identity(run: Path, stage: str) -> str | None:
+    """Return a name that changes whenever a stage's weights do, or None if there are none."""
+    if stage == "base":
+        return "base"
+    files = checkpoints.listing(folder) if (folder := _whole(run, stage)) else None
+    return str(files[checkpoints.WEIGHTS]["sha256"]) if files else None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
-from kit.rewards.source import fingerprint, load_object
+from kit.rewards.source import load_object
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.presets import PRESETS
 from kit.tasks.data.tables import MissingData
@@ -57,13 +57,6 @@ def reload_task(saved: Mapping[str, Any], moved_to: str | None = None) -> Task:
         ) from error
 
 
-def identify(task: Task) -> None:
-    """Fingerprint a user's environment by its code, since its reward is written there."""
-    start = type(task).start
-    if not task.fingerprint and not start.__module__.startswith("kit."):
-        task.fingerprint = fingerprint(start)
-
-
 def _build(source: Any, options: Mapping[str, Any]) -> Task:
     if isinstance(source, str):
         prefix, colon, rest = source.partition(":")
@@ -81,8 +74,6 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
             return _build(found, options)
     if isinstance(source, dict) and any(map(_is_task, source.values())):
         parts = {str(name): _build(part, {}) for name, part in source.items()}
-        for part in parts.values():
-            identify(part)
         source = Mixture(parts)
     if isinstance(source, Task):
         if options:

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from kit.diagnosis import guards
 from kit.evaluation.measure import measure, plan_of
-from kit.evaluation.record import forget
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.runs import checkpoints
@@ -116,7 +115,6 @@ def grpo(
             adapter.assign(policy.model, adapter.read(result))
             return
     else:
-        ranks.on_first(lambda: forget(run, "grpo"))
         ranks.on_first(lambda: checkpoints.remove(result))
         stage.observer = observe() if ranks.index() == 0 else None
         turns = task.max_turns if task.credit == "episode" else 1

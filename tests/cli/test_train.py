@@ -52,7 +52,7 @@ def test_a_run_can_teach_another_but_not_be_its_model(command, tiny_model, train
     assert "Pass it as --teacher" in command(*common, trained_run)[0]
     assert command(*common, tiny_model, "--teacher", f"{trained_run},weight=0.5, fade=9")[0] == 0
     run = kit.Run("runs/layout")
-    assert [(t["weight"], t["fade"]) for t in run.info["teachers"]] == [(0.5, 9)]
+    assert [(t.weight, t.fade) for t in run.record.teachers] == [(0.5, 9)]
     assert run.metrics()[0]["teacher/term"] < 0 < run.metrics()[0]["grad_norm"]
 
 

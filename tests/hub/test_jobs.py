@@ -20,7 +20,6 @@ from kit.hub.jobs import archive, cost, dependencies, pickling, rehearsal
 from kit.hub.jobs.dependencies import Dependencies
 from kit.hub.jobs.plan import plan
 from kit.rewards.source import load_reward
-from kit.tasks.load import identify
 from kit.types import KitError
 
 MODEL = "tester/model-0.5B"
@@ -275,7 +274,6 @@ def test_an_environment_from_a_file_travels_after_it_has_trained_here(tmp_path):
         "    def start(self, problem): return Echo()\n"
     )
     task = kit.load_task("echoes.py:Echoes")
-    identify(task)
     task.exploration = 0.25
     planned = plan(task, "run", None)
     assert pickling.loads(unzipped(planned.archive)["task.pkl"])[2] == {"exploration": 0.25}

@@ -37,10 +37,14 @@ def test_a_saved_run_opens_whole(folder):
 def test_a_saved_run_trains_on_with_no_change_reported(name, command, tmp_path, tiny_model):
     shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True)
     run = kit.Run(f"format-1/{name}")
+    before, evaluated = run.metrics(), run.evaluations()["policies"]
     record = run.path / "run.json"
-    record.write_text(record.read_text().replace("/tmp/tiny-model", str(tiny_model)))
-    before = run.metrics()
-    arguments = f"{RUNS[name]} --out {run.path} --steps 3 --backend transformers"
+    record.write_text(record.read_text().replace("/tmp/tiny-model", str(tmp_path / "gone")))
+    assert "Give its new place with --model" in command("train", "--out", run.path)[0]
+    arguments = f"{RUNS[name]} --out {run.path} --steps 3 --model {tiny_model}"
     code, output = command("train", *arguments.split())
     assert code == 0 and "after step 2 of 3" in output
     assert run.metrics()[:-1] == before and run.record.changes == []
+    assert run.evaluations()["policies"]["base"]["scores"] == evaluated["base"]["scores"]
+    assert ("evaluated again" in output) == (name == "game")  # format 1 hashed its bytecode
+    assert checkpoints.state_of(stages.weights_of(run.path, "grpo"))["step"] == 3

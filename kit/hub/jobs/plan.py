@@ -13,6 +13,7 @@ from typing import Any
 from huggingface_hub import HfApi, get_token
 
 from kit.config import Config
+from kit.evaluation.behaviour import signature
 from kit.hardware import Hardware
 from kit.hub import bundle
 from kit.hub.auth import check_name
@@ -21,8 +22,7 @@ from kit.hub.jobs import archive, cost, rehearsal
 from kit.hub.jobs.dependencies import Dependencies
 from kit.hub.jobs.options import read_options
 from kit.rewards.scoring import as_rewards
-from kit.rewards.source import fingerprint
-from kit.tasks.load import identify, load_task
+from kit.tasks.load import load_task
 from kit.templating import render
 from kit.types import KitError, seed_of
 
@@ -87,7 +87,6 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         secrets["HF_TOKEN"] = token
 
     task = load_task(source, **(options.task_options or {}))
-    identify(task)
     chosen = None if options.rewards is None else as_rewards(options.rewards)
     rewards = chosen or as_rewards(task.rewards)
     recipe = task.source
@@ -116,7 +115,7 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         minutes=math.ceil(options.hours * 60) if options.hours else minutes,
         files=sorted(needed.files),
         requirements=list(needed.packages.values()),
-        identity=f"{seed_of(job, task.name, outline, list(map(fingerprint, rewards))):016x}",
+        identity=f"{seed_of(job, task.name, outline, signature(task, rewards)):016x}",
         secrets=secrets,
         archive=packed,
     )

@@ -1,0 +1,1 @@
+"""What happens around each stage of a run: holding its folder, and checking what it uses."""

@@ -1,0 +1,94 @@
+"""Describes a policy, a task and rewards for a run's record."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kit import hardware
+from kit.evaluation import behaviour
+from kit.rewards.origin import origin
+from kit.runs.changes import differing
+from kit.runs.record import (
+    Behaviour,
+    Environment,
+    ModelRecord,
+    RewardRecord,
+    TaskRecord,
+    TaskSource,
+)
+from kit.types import Reward, Task
+
+if TYPE_CHECKING:
+    from kit.model.policy import LoraPolicy
+
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+def parts_of(
+    policy: LoraPolicy, task: Task, rewards: Sequence[Reward], earlier: Behaviour
+) -> dict[str, Any]:
+    """Return the parts of a record. Only GRPO has `rewards`; the other stages leave them alone."""
+    loaded, lora = policy.loaded, policy.model.peft_config["default"]
+    parts: dict[str, Any] = {
+        "model": ModelRecord(
+            name=loaded.name,
+            lora_rank=lora.r,
+            lora_alpha=lora.lora_alpha,
+            load_in_4bit=loaded.load_in_4bit,
+            max_length=loaded.max_length,
+            fingerprint=_fingerprint(Path(loaded.name)),
+        ),
+        "task": TaskRecord(
+            name=task.name,
+            source=TaskSource(**task.source) if task.source else None,
+            fingerprint=str(task.fingerprint),
+            system=task.system,
+            max_new_tokens=task.max_new_tokens,
+        ),
+        "environment": Environment(
+            versions=hardware.versions(),
+            hardware=str(loaded.hardware),
+            backend=loaded.backend,
+            precision=loaded.precision,
+            fallbacks=list(getattr(loaded, "fallbacks", ())),
+        ),
+        "behaviour": _behaviour(task, rewards, earlier),
+    }
+    if rewards:
+        parts["rewards"] = [_reward(reward, task) for reward in rewards]
+    return parts
+
+
+def _reward(reward: Reward, task: Task) -> RewardRecord:
+    expression, code = origin(reward, task)
+    return RewardRecord(
+        name=reward.name, weight=reward.weight, task=reward.task, expression=expression, code=code
+    )
+
+
+def _behaviour(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> Behaviour:
+    seen = behaviour.observe(task, rewards, earlier)
+    if rewards:
+        return seen
+    # The scores that the rewards gave on another task say nothing about them on this one.
+    stale = {"scores"} if differing(earlier.task, seen.task) else set()
+    kept = {
+        name: {key: trait for key, trait in traits.items() if key not in stale}
+        for name, traits in earlier.rewards.items()
+    }
+    return seen.model_copy(update={"rewards": kept})
+
+
+def _fingerprint(folder: Path) -> str:
+    """Hash evenly spaced pieces of a model's weights, as reading gigabytes would be slow."""
+    files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            for place in range(_SAMPLES):
+                file.seek(path.stat().st_size * place // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16] if files else ""
