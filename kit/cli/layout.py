@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-import kit
 from kit.rollout import play
 from kit.tasks.layout import reader
 from kit.tasks.layout.env import LayoutEnv
@@ -64,8 +63,10 @@ def _policy(name: str, task: LayoutTask) -> Policy:
         return task.baselines()[name]
     if not (Path(name) / "run.json").is_file():
         raise KitError(f"{name} is not a run folder. Give --improve a trained run, or `greedy`.")
+    from kit.model.load import load_model
+
     with redirect_stdout(sys.stderr):
-        return kit.load_model(name)
+        return load_model(name)
 
 
 def _scored(env: LayoutEnv, out: Path | None, stem: str) -> dict[str, Any]:

@@ -123,7 +123,7 @@ class Playground:
         return len(self.own_problems) or self.task.size("test") or _MOST_PROBLEMS
 
     def _problem(self) -> Problem:
-        index = self.number.value - 1
+        index: int = self.number.value - 1
         if self.own_problems:
             return replace(self.own_problems[index], level=self.level.value)
         return self.task.problem("test", self.level.value, index)
