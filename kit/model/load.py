@@ -74,8 +74,9 @@ def load_model(
 
 
 def _trained(run: Run, backend: str | None, **loading: Any) -> LoraPolicy:
-    backend = backend or run.info["environment"]["backend"]
-    policy = load_model(**run.info["model"], backend=backend, **loading)
+    backend = backend or run.record.environment.backend
+    saved = run.record.model.model_dump(exclude={"fingerprint", "max_length"})
+    policy = load_model(**saved, backend=backend, **loading)
     from kit.model import adapter
 
     if stage := stages.latest(run.path):
