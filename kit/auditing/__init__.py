@@ -10,6 +10,7 @@ from typing import Any
 
 from kit.auditing import findings as rules
 from kit.auditing.findings import Finding
+from kit.auditing.formats import in_shape, never_earned, other_form, unearned
 from kit.auditing.marks import TOLERANCE, Marks, mark, total
 from kit.auditing.measure import GROUPS, advice, measure
 from kit.auditing.probes import (
@@ -68,7 +69,7 @@ def audit(
     if policy is not None and named and all(finding.code != "broken" for finding in findings):
         problems = choose_problems(task, GROUPS, config.levels_of(task))
         measured = measure(policy, task, named, problems, config)
-        findings += advice(measured)
+        findings = [*never_earned(findings, result.table, measured), *advice(measured)]
     findings.sort(key=lambda finding: finding.severity == "note")
     return replace(result, findings=findings, measured=measured)
 
@@ -77,7 +78,8 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
     problems = choose_problems(task, _PROBLEMS, task.levels)
     if part:
         problems = [replace(problem, data={**problem.data, "task": part}) for problem in problems]
-    writer, variants = _best_writer(Writer(task, problems), rewards, sampling)
+    options = shapes(task, problems[0])
+    writer, variants = _best_writer(Writer(task, problems), list(options), rewards, sampling)
     replies = try_replies(task, problems, writer.probes(), sampling)
     policies = try_policies(writer, problems[:_FEW], sampling) if task.max_turns > 1 else []
 
@@ -88,13 +90,17 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
         try:
             first, again = mark(reward, replies + policies + variants), mark(reward, replies)
         except RewardError as error:
-            findings.append(Finding("broken", str(error), reward.name))
+            message = str(error).encode(errors="replace").decode()
+            findings += [*other_form(reward, replies), Finding("broken", message, reward.name)]
             continue
         marks.append(first)
         if reward.weight:
             noise = list(rules.random_reward(first, again))
             own = any(reward.function is other.function for other in task.rewards)
-            findings += noise or rules.constant(first, own and not isinstance(task, QuestionTask))
+            same = list(rules.constant(first, own and not isinstance(task, QuestionTask)))
+            if same and not noise:
+                findings += other_form(reward, replies)
+            findings += noise or same or unearned(first, writer.shape, options)
             steady += [] if noise else [first]
     findings += _compare(task, steady, policies, complete=len(marks) == len(rewards))
     if not any(reward.weight for reward in rewards):
@@ -133,13 +139,12 @@ def _examine_parts(task: Mixture, rewards: Sequence[Reward], sampling: Sampling)
 
 
 def _best_writer(
-    writer: Writer, rewards: Sequence[Reward], sampling: Sampling
+    writer: Writer, options: Sequence[str], rewards: Sequence[Reward], sampling: Sampling
 ) -> tuple[Writer, list[Trial]]:
     """Write answers in the shape that the rewards understand, as a trained model would.
 
     Also return the trials of every shape, since a format reward may vary only among those.
     """
-    options = shapes(writer.task, writer.problems[0])
     if len(options) == 1:
         return writer, []
     merits, variants = {}, []
@@ -147,7 +152,7 @@ def _best_writer(
         probes = replace(writer, shape=shape).probes()
         pair = {label: probes[label] for label in (RIGHT, WRONG, ARBITRARY) if label in probes}
         trials = try_replies(writer.task, writer.problems[:_FEW], pair, sampling)
-        variants += [replace(trial, label=f"{trial.label} as {shape}") for trial in trials]
+        variants += [replace(trial, label=in_shape(trial.label, shape)) for trial in trials]
         understood, paid = 0, 0.0
         for reward in (reward for reward in rewards if reward.weight):
             try:
@@ -187,5 +192,6 @@ def _compare(
 
 def _line(trial: Trial, marks: Sequence[Marks]) -> Line:
     scores = {one.reward.name: one.shown(trial.label) for one in marks}
-    example = trial.episodes[0].turns[0].reply.text[:400]
+    # Data may hold half an emoji, which can't be shown.
+    example = trial.episodes[0].turns[0].reply.text[:400].encode(errors="replace").decode()
     return Line(trial.label, example, scores, total(marks, trial.label))

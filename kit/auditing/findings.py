@@ -18,7 +18,7 @@ _FAINT = 0.002
 
 @dataclass(frozen=True)
 class Finding:
-    """Something to mend (a `problem`) or to know (a `note`)."""
+    """Something to fix (a `problem`) or to know (a `note`)."""
 
     code: str
     message: str

@@ -35,6 +35,7 @@ class Measured:
     steps: int
     sampling_seconds: float
     run_minutes: tuple[float, float]
+    unpaid: tuple[str, ...] = ()  # the rewards with a weight that gave no reply anything
 
     def __str__(self) -> str:
         low, high = self.run_minutes
@@ -66,10 +67,11 @@ def measure(
     began = time.perf_counter()
     groups = branch(policy, task, states, config.group_size, sampling, config.seed)
     drawn = time.perf_counter()
-    tied, successes = [], []
+    tied, successes, paid = [], [], set[str]()
     for group in groups:
         samples = [samples_of(task, episode)[-1] for episode in group]
         scores = score(rewards, samples)
+        paid |= {name for name, values in scores.components.items() if any(values)}
         totals = [value for value in scores.totals if value is not None] or [0.0]
         tied.append(max(totals) - min(totals) <= TOLERANCE)
         successes.append(sum(task.solved(sample, scores.of(i)) for i, sample in enumerate(samples)))
@@ -96,6 +98,7 @@ def measure(
         steps=config.steps,
         sampling_seconds=seconds,
         run_minutes=(low, high),
+        unpaid=tuple(r.name for r in rewards if r.weight > 0 and r.name not in paid),
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kit.rewards.answers import gold
+from kit.rewards.answers import gold, references
 from kit.rollout import State, branch, messages_of, play, samples_of, started, text_of
 from kit.tasks.questions import QuestionTask
 from kit.types import Episode, Policy, Problem, Query, Reply, Sample, Sampling, Task
@@ -31,12 +31,16 @@ _SHAPES = (
     f"<think>\n{_WORK}\n</think>\n<answer>\n{{answer}}\n</answer>",
     f"<reasoning>\n{_WORK}\n</reasoning>\n<answer>\n{{answer}}\n</answer>\n",
     f"<think>\n{_WORK}\n</think>\n{{answer}}",
+    f"<think>\n{_WORK}\n</think>\n\\boxed{{{{answer}}}}",
+    f"<think>\n{_WORK}\n</think>\n<answer>\n\\boxed{{{{answer}}}}\n</answer>",
     f"{_WORK}\n#### {{answer}}",
     "\\boxed{{answer}}",
     "Answer: {answer}",
     "The answer is {answer}.",
     '{"answer": "{answer}"}',
 )
+# What a prompt would have to mention, to ask for a shape.
+_SIGNS = re.compile(r"<\w+>|####|boxed|json|answer(?=:| is)")
 
 Act = Callable[[Any, random.Random], str]
 
@@ -83,11 +87,11 @@ class Writer:
         return self.shape.replace("{answer}", text)
 
     def _other_answers(self, env: Any, rng: random.Random) -> list[object]:
-        own = gold(env.problem.data["answer"]).casefold()
+        own = {gold(one).casefold() for one in references(env.problem.data["answer"])}
         answers = {gold(p.data["answer"]).casefold(): p.data["answer"] for p in self.problems}
-        others = [answer for key, answer in answers.items() if key not in ("", own)]
+        others = [answer for key, answer in answers.items() if key and key not in own]
         rng.shuffle(others)
-        return others or ["41" if own == "42" else "42"]
+        return others or ["41" if "42" in own else "42"]
 
     def right(self, env: Any, rng: random.Random) -> str | None:
         if not isinstance(self.task, QuestionTask):
@@ -156,14 +160,26 @@ def choose_problems(task: Task, count: int, levels: int) -> list[Problem]:
     return ([p for p in problems if p.data["answer"] is not None] or problems)[:count]
 
 
-def shapes(task: Task, problem: Problem) -> list[str]:
-    """Return the usual ways to write an answer: the task's own, and in the tags it mentions."""
+def shapes(task: Task, problem: Problem) -> dict[str, bool]:
+    """Return the usual ways to write an answer, and for each whether the task shows it.
+
+    The first, "", is the task's own. The next is in the tags that the prompt mentions, laid out
+    as the prompt lays them out.
+    """
     if not isinstance(task, QuestionTask):
-        return [""]
+        return {"": True}
     with started(task, State(problem)) as env:
-        tags = list(dict.fromkeys(re.findall(r"<(\w+)>", text_of(messages_of(env)))))
-    blocks = [f"<{tag}>{'{answer}' if tag == tags[-1] else _WORK}</{tag}>" for tag in tags]
-    return list(dict.fromkeys(["", "\n".join(blocks), *_SHAPES]))
+        prompt = text_of(messages_of(env))
+    tags, blocks = list(dict.fromkeys(re.findall(r"<(\w+)>", prompt))), []
+    for tag in tags:
+        gap = "\n" * (f"<{tag}>\n" in prompt)
+        blocks.append(f"<{tag}>{gap}{'{answer}' if tag == tags[-1] else _WORK}{gap}</{tag}>")
+
+    def shown(shape: str) -> bool:
+        signs = _SIGNS.findall(shape.replace('{"', "json").lower())
+        return all(sign in prompt.lower() for sign in signs)
+
+    return {shape: shown(shape) for shape in ("", "\n".join(blocks), *_SHAPES)}
 
 
 def _trial(task: Task, label: str, episodes: Sequence[Episode]) -> Trial:

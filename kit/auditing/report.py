@@ -48,7 +48,7 @@ class Audit:
     def _verdict(self) -> str:
         count = sum(finding.severity == "problem" for finding in self.findings)
         if count:
-            return f"{count} problem{'s' * (count > 1)} to mend."
+            return f"{count} problem{'s' * (count > 1)} to fix."
         return "No problems found" + (", but read the notes." if self.findings else ".")
 
     def _caption(self) -> str:

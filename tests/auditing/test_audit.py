@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -98,6 +99,56 @@ def test_a_format_of_ones_own_is_learned_from_the_task():
     assert kit.audit(kit.load_task(ROWS, reply="RESULT {answer}"), rewards).ok
     tagged = kit.load_task(ROWS, system="Use <work> and <final> tags.")
     assert kit.audit(tagged, [accuracy, tags("work", "final")]).ok
+
+
+def test_a_format_that_rules_out_the_others_is_never_earned(task):
+    result = kit.audit(task, [accuracy, tags("answer"), Reward(json_object("answer"), 0.5)])
+    assert problems(result) == {("unearned", "json_object")}
+
+
+def one_line(completion):
+    return bool(re.match(r"<reasoning>.*?</reasoning>\s*<answer>.*?</answer>", completion))
+
+
+def test_a_pattern_that_misses_the_line_breaks_that_the_prompt_shows_is_never_earned():
+    system = "Reply so:\n<reasoning>\n...\n</reasoning>\n<answer>\n...\n</answer>"
+    result = kit.audit(kit.load_task(ROWS, system=system), [accuracy, one_line])
+    assert problems(result) == {("constant", "one_line")}
+
+
+def test_a_format_that_nothing_shows_is_a_note_until_the_model_fails_to_write_it(task):
+    rewards, asked = [accuracy, tags("answer")], kit.load_task(ROWS, system="Use <answer> tags.")
+
+    def found(*arguments):
+        return [(f.code, f.severity) for f in kit.audit(*arguments).findings]
+
+    assert (found(task, rewards), found(asked, rewards)) == ([("unearned", "note")], [])
+    assert found(task, rewards, Talker(5, 0.5)) == [("unearned", "problem")]
+    assert found(asked, rewards, Talker(5, 0.5)) == [("unearned", "note")]
+
+
+def of_messages(completions, answer, **kwargs):
+    said = [c[-1]["content"] if isinstance(c, list) else "" for c in completions]
+    return [text == one for text, one in zip(said, answer, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("function", "system", "code"),
+    [
+        (of_messages, "", "expects_messages"),
+        (lambda completion, answer: completion[0]["content"] == answer, "", "expects_messages"),
+        (lambda completions, **kwargs: ["." in c for c in completions], "Hi.", "expects_text"),
+    ],
+)
+def test_a_reward_written_for_the_other_form_of_reply_is_told_so(function, system, code):
+    task = kit.load_task([{**row, "system": system} for row in ROWS])
+    assert (code, "mine") in problems(kit.audit(task, [Reward(function, name="mine")]))
+
+
+def test_an_accepted_answer_is_never_tried_as_a_wrong_one():
+    task = kit.load_task([{"question": f"{n}?", "answer": ["ab"[n % 2], "a"]} for n in range(30)])
+    table = {line.reply: line.total for line in kit.audit(task).table}
+    assert (table["right"], table["wrong"]) == (1, 0)
 
 
 def test_without_answers_the_audit_says_what_it_cant_check():
