@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -80,7 +81,8 @@ def history(rows: Sequence[LogEntry], record: RunRecord | None = None) -> Histor
     kept = np.flatnonzero((columns.get("reward") or columns.get("loss", nothing))[1])
     columns.pop("step", None)
     all_steps, given = table.find("step", kept) or nothing
-    has_steps = bool(given.any() and np.isfinite(all_steps[kept]).all())
+    # A step such as 1.100 was written with a thousands separator, and can't be trusted.
+    has_steps = bool(given.any() and (all_steps[kept] % 1 == 0).all())
     logged = len(kept)
     if has_steps:
         # A resumed run logs some steps twice, and the later row is the one that counted.
@@ -177,7 +179,7 @@ class _Table:
 def _number(cell: object, key: str, index: int) -> float | None:
     if cell is None or isinstance(cell, int | float):
         return math.inf if isinstance(cell, int) and abs(cell) > _LARGEST else cell
-    text = str(cell).strip()
+    text = unicodedata.normalize("NFKC", str(cell)).strip()
     if text.lower() in {"", "-", "none", "null", "n/a", "na", "#n/a"}:
         return None
     if "step" in key.lower():

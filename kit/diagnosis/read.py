@@ -29,7 +29,8 @@ FORMATS = (
 
 _MAX_DEPTH = 8  # no metric lies deeper in a row
 _MEASURES = {*names.NAMES["reward"], *names.NAMES["loss"]}
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Colour codes, and the lines of a Markdown fence or a // comment.
+_DECORATION = re.compile(r"(?m)\x1b\[[0-9;?]*[A-Za-z]|^ *(?:```|//).*")
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 _WRAPPER = r"(?:(?:np\.\w+|tensor)\()?"
 _DICT = re.compile(r"\{[^{}]*\}")
@@ -106,7 +107,7 @@ def _text(path: Path) -> str:
         raise KitError(f"{path.name} isn't UTF-8 text. Save or export it as UTF-8. {FORMATS}")
     if not text.strip():
         raise KitError(f"{path.name} is empty. Wait for the trainer to log a step.")
-    return _COLOUR.sub("", text)
+    return _DECORATION.sub("", text)
 
 
 def _parse(text: str, name: str) -> tuple[list[LogEntry], list[str]]:

@@ -127,7 +127,7 @@ def _notes(log: History) -> list[str]:
             "resuming. If the file holds several runs, split it."
         )
     if not log.has_steps:
-        notes.append("Not every row has a step number, so rows are counted from 1.")
+        notes.append("Not every row has a whole step number, so rows are counted from 1.")
     if log.skipped:
         notes.append(
             f"The fp16 loss scaler skipped {log.skipped} of the steps, which left the weights as "

@@ -26,6 +26,7 @@ LOGS = {
         {"log_history": [*TRL, {"step": 150, "eval_reward": 9}, {"step": 150, "train_loss": 0}]},
         indent=1,
     ),
+    "fenced": f"```json\n// my run\n{json.dumps(TRL, indent=1)}\n```\n",
     "list": json.dumps(TRL),
     "list under a key": json.dumps({"config": {}, "history": TRL}),
     "columns": json.dumps({key: [row[key] for row in TRL] for key in TRL[0]}),
@@ -95,6 +96,11 @@ def test_real_logs_give_their_known_figures(name):
     assert set(expected.pop("findings_include")) <= {f["code"] for f in found["findings"]}
     expected["trend"] = expected["trend"] or found["trend"]
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4)
+
+
+def test_steps_with_thousands_points_are_not_read_as_fractions(doctor):
+    found = doctor("step;reward\n900;0,1\n1.000;0,2\n1.100;０．３\n")
+    assert (found.first_step, found.reward_first, found.reward_last) == (None, 0.1, 0.3)
 
 
 def test_a_console_without_steps_counts_rows_and_reads_nan(doctor):
