@@ -91,7 +91,7 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
             first, again = mark(reward, replies + policies + variants), mark(reward, replies)
         except RewardError as error:
             message = str(error).encode(errors="replace").decode()
-            findings += [*other_form(reward, replies), Finding("broken", message, reward.name)]
+            findings += [*other_form(reward, replies + variants), Finding("broken", message, reward.name)]
             continue
         marks.append(first)
         if reward.weight:
@@ -99,7 +99,7 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
             own = any(reward.function is other.function for other in task.rewards)
             same = list(rules.constant(first, own and not isinstance(task, QuestionTask)))
             if same and not noise:
-                findings += other_form(reward, replies)
+                findings += other_form(reward, replies + variants)
             findings += noise or same or unearned(first, writer.shape, options)
             steady += [] if noise else [first]
     findings += _compare(task, steady, policies, complete=len(marks) == len(rewards))

@@ -15,7 +15,7 @@ _FORMULA = re.compile(
     r"|^\\?[(\[{][-+\d./ ]+(?:,[-+\d./ ]+)+\\?[)\]}]$"  # an interval, a tuple or a set
     r"|^(?=.*\d)(?=.*[a-z])(?=.*[-+*/=<>])(?:[-+*/=<>()\d. ]|[a-z](?![a-z]))+$"  # algebra
 )
-_IN_MATHS_MODE = re.compile(r"\$+([^$]+)\$+|(?<!\\)\\[(\[](.+?)\\[)\]]")
+_IN_MATHS_MODE = re.compile(r"\$\$?([^$]+)\$\$?|(?<!\\)\\[(\[](.{1,300}?)\\[)\]]")
 _YES_OR_NO = re.compile(r"\b(?:yes|no|true|false|maybe)\b")
 
 
