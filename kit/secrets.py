@@ -1,9 +1,12 @@
-"""Recognise tokens and API keys, so that none is saved, logged or uploaded."""
+"""Find the Hub token, and recognise any key, so that none is saved, logged or uploaded."""
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
+import sys
+from contextlib import suppress
 from typing import Any
 
 REMOVED = "[token removed]"
@@ -20,6 +23,25 @@ _LOGIN = r"(?<=://)[^/\s]+(?=@)|(?<=[?&])\w*(?:key|token)=[^&\s]+|(?<=Bearer )(?
 _NAME = re.compile(
     r"(?i)(^|[_-])(api_?key|key|token|secret|password|passwd|auth|authorization|credentials?)$"
 )
+_from_colab: set[str] = set()
+
+
+def hub_token() -> str | None:
+    """Return the Hugging Face token, from HF_TOKEN, `hf auth login` or Colab's secrets.
+
+    huggingface_hub asks Colab once and remembers the answer, so it misses a secret that is added
+    or corrected later. This asks again, and puts the answer where every library will find it.
+    """
+    from huggingface_hub import constants, get_token
+
+    variable = os.environ.get("HF_TOKEN", "")
+    set_by_user = variable not in {"", *_from_colab} or os.path.isfile(constants.HF_TOKEN_PATH)
+    if "google.colab" in sys.modules and not set_by_user:
+        colab = importlib.import_module("google.colab.userdata")
+        with suppress(Exception):  # there is no such secret, no access to it, or no browser tab
+            os.environ["HF_TOKEN"] = token = colab.get("HF_TOKEN").strip()
+            _from_colab.add(token)
+    return get_token()
 
 
 def is_secret_name(name: str) -> bool:

@@ -1,7 +1,7 @@
 """`python -m kit publish`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,6 +27,9 @@ def publish(
     merged: Annotated[
         bool, typer.Option("--merged", help="The merged model, not a Space.")
     ] = False,
+    reward_code: Annotated[
+        bool, typer.Option("--reward-code", help="Put the rewards that you wrote in the recipe.")
+    ] = False,
 ) -> None:
     """Build a run's Space or model, and upload it if --repo names a place."""
     from kit.hub import auth
@@ -36,7 +39,8 @@ def publish(
         raise KitError("Choose one of --live, --adapter and --merged.")
     if repo:
         auth.sign_in(f"publish {repo}")  # a notebook goes on without a token; a script must fail
+    options: dict[str, Any] = {"private": private, "folder": folder}
     if adapter or merged:
-        print(publish_model(run, repo, private=private, merged=merged, folder=folder))
+        print(publish_model(run, repo, merged=merged, **options))
     else:
-        print(publish(run, repo, private=private, live=live, folder=folder))
+        print(publish(run, repo, live=live, reward_code=reward_code, **options))

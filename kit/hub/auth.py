@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cache
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from kit.hub.errors import HOW_TO_SIGN_IN, explained
+from kit.secrets import hub_token
 from kit.types import KitError
 
 
@@ -27,7 +28,7 @@ class Account:
 
 def sign_in(purpose: str) -> Account:
     """Check that the token can write. `purpose` completes "A token is needed to ..."."""
-    token = get_token()
+    token = hub_token()
     if token is None:
         problem = f"A Hugging Face token is needed to {purpose}, and none is set."
     elif not (token.isascii() and token.isprintable()):

@@ -28,10 +28,12 @@ HOW_TO_SIGN_IN = (
     "Make a token with write access at https://huggingface.co/settings/tokens. In Colab, save it "
     "as the secret HF_TOKEN; elsewhere, set HF_TOKEN or run `hf auth login`."
 )
+_BILLING = "https://huggingface.co/settings/billing"
 _FIXES = {
     401: HOW_TO_SIGN_IN,
-    402: "Add credit at https://huggingface.co/settings/billing.",
-    403: "Check that the owner is you or your organisation, and that the token may do this.",
+    402: f"Add credit at {_BILLING}.",
+    403: "Check that the owner is you or your organisation, and that the token may do this. For a "
+    f"paid service, such as Jobs, also check your plan and credit at {_BILLING}.",
     404: "Check the name, and that the token may see it.",
     429: "Wait a few minutes.",
 }

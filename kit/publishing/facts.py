@@ -97,7 +97,7 @@ class Facts:
     def loading(self) -> dict[str, Any]:
         """The options that the model was loaded with."""
         backend = self.record.environment.model_dump(include={"backend"}, exclude_defaults=True)
-        return backend | self.record.model.model_dump(exclude={"name"}, exclude_none=True)
+        return backend | self.record.model.model_dump(exclude={"name", "fingerprint"})
 
     @property
     def teachers(self) -> list[dict[str, Any]]:

@@ -2,31 +2,60 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict
+from pathlib import Path
 
 from kit.config import configure
 from kit.publishing.facts import Facts
 from kit.publishing.formatting import render
 
 _PRIVATE_SETTINGS = ("mirror", "mirror_private", "report_to")
+_TITLE = (
+    "# Reproduce the run\n\nThe last cell has the run's own task, rewards and settings. If it "
+    "names a data file, upload that first. Then choose Run all."
+)
 
 
-def recipe_of(facts: Facts) -> str:
-    config = facts.record.config
-    usual = asdict(configure(schedule=config.schedule))
-    settings = {"schedule": config.schedule} | {
+def recipe_of(facts: Facts, reward_code: bool = False) -> str:
+    """Write out the run's task, rewards and settings.
+
+    Where a part isn't published, the recipe stops and asks for it. It never trains on another.
+    """
+    record = facts.record
+    usual = asdict(configure(schedule=record.config.schedule))
+    settings = {"schedule": record.config.schedule} | {
         name: value
-        for name, value in asdict(config).items()
+        for name, value in asdict(record.config).items()
         if name not in _PRIVATE_SETTINGS and value != usual[name]
     }
+    hidden = {"expression": "", "code": ""}
+    rewards = [
+        reward.model_copy(update=hidden) if reward.code and not reward_code else reward
+        for reward in record.rewards
+    ]
+    missing = [] if record.task.source else ["the task"]
+    missing += [f"the reward `{reward.name}`" for reward in rewards if not reward.expression]
     return render(
         "recipe.py",
         facts=facts,
-        source=facts.record.task.source,
+        source=record.task.source,
+        rewards=rewards,
+        uses_own=any(reward.expression.startswith("own[") for reward in rewards),
+        missing=missing,
         loading=facts.loading,
         settings=settings,
         arguments=_arguments,
     ).strip()
+
+
+def recipe_notebook(recipe: str, standalone: Path) -> bytes:
+    """Put the recipe after the cells with which a standalone notebook installs the kit."""
+    notebook = json.loads(standalone.read_bytes())
+    setup = [cell for cell in notebook["cells"] if cell["id"] in ("packed-kit", "setup")]
+    title = {"cell_type": "markdown", "id": "title", "metadata": {}, "source": _TITLE}
+    code = {**setup[-1], "id": "recipe", "metadata": {}, "source": recipe}
+    return json.dumps({**notebook, "cells": [title, *setup, code]}, indent=1).encode()
 
 
 def _arguments(*values: object, **named: object) -> str:

@@ -41,6 +41,7 @@ def write_run(path, task, policies, count):
         path / "run.json",
         {
             "format": 1,
+            "id": "scripted",
             "config": asdict(configure(steps=30, seed=7, mirror="tester/hidden-mirror")),
             "model": {"name": "tester/base-model", "lora_rank": 16, "lora_alpha": 32},
             "task": {

@@ -1,7 +1,9 @@
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import get_token, snapshot_download
 
 from kit.hub.auth import sign_in
 from kit.hub.errors import explained
@@ -32,6 +34,24 @@ def test_the_login_serves_when_the_environment_has_no_token(hub):
     account = sign_in("mirror")
     assert account.repo_id("run") == "tester/run"
     assert hub.token not in repr(account)
+
+
+def test_a_colab_secret_is_seen_once_added_or_corrected_and_outlasts_the_tab(hub, monkeypatch):
+    vault = {}
+    colab = SimpleNamespace(userdata=SimpleNamespace(get=vault.__getitem__))
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
+    monkeypatch.setitem(sys.modules, "google.colab.userdata", colab.userdata)
+    monkeypatch.setattr("kit.secrets._from_colab", set())
+    hub.sign_out()
+    with pytest.raises(KitError, match="none is set"):
+        sign_in("mirror")
+    vault["HF_TOKEN"] = hub.read_token
+    with pytest.raises(KitError, match="only read"):
+        sign_in("mirror")
+    vault["HF_TOKEN"] = hub.token + "\n"
+    assert sign_in("mirror").name == hub.user
+    vault.clear()
+    assert sign_in("mirror").api.token == get_token() == hub.token
 
 
 @pytest.mark.parametrize(

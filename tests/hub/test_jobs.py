@@ -144,6 +144,9 @@ def test_no_credit_no_job_and_no_run_are_each_explained(hub, unrehearsed):
     hub.credit = False
     with pytest.raises(KitError, match=r"402.*Add credit"):
         launch()
+    hub.fail(403, "POST /api/jobs/")
+    with pytest.raises(KitError, match=r"403.*credit at https"):
+        launch()
     with pytest.raises(KitError, match="launched no job"):
         kit.Job("run").logs()
     with pytest.raises(KitError, match="no run yet"):

@@ -45,6 +45,7 @@ def train(run, *steps, reward=0.5):
 def finish(run):
     for folder in ("checkpoints/sft", "adapter"):
         checkpoints.write(run / folder, {checkpoints.WEIGHTS: folder.encode()})
+    write_json(run / "trained.json", {"questions": []})
     write_json(run / "eval-unseen.json", {"policies": {}})
     write_json(run / "episodes" / "grpo.json", [{"index": 0}])
     write_json(run / "eval.json", {"policies": {"grpo": {"mean": 1}}})

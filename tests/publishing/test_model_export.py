@@ -12,12 +12,10 @@ from huggingface_hub import HfApi, ModelCard
 import kit
 from kit.publishing.export import reload
 from kit.publishing.export.weights import verify
-from kit.publishing.facts import facts_of
-from kit.publishing.recipe import recipe_of
 from kit.runs.files import write_json
 from kit.runs.folder import update
 from kit.types import KitError
-from tests.hub.scripted_run import text_run
+from tests.hub.scripted_run import add_steps, text_run
 
 
 @pytest.fixture
@@ -94,6 +92,10 @@ def test_the_adapter_that_a_guard_kept_is_exported_and_its_card_names_the_step(
     monkeypatch.setattr("kit.publishing.export.weights._reload", lambda *_: reloaded)
     card = (kit.publish_model(path).folder / "README.md").read_text()
     assert "for 30 steps" in card and "the weights of step 20" in card
+    (path / "model/README.md").write_text(card + "My notes.")
+    add_steps(path, [31])
+    card = (kit.publish_model(path).folder / "README.md").read_text()
+    assert "for 31 steps" in card and card.endswith("My notes.")
 
 
 def test_a_check_that_the_system_kills_is_explained(run, monkeypatch):
@@ -127,14 +129,3 @@ def test_the_check_allows_for_the_shift_that_quantisation_gives_the_base_too():
 def test_the_check_refuses(probe, export, base, cause):
     with pytest.raises(KitError, match=cause):
         verify(probe, {"export": export, "base": base})
-
-
-def test_the_published_recipe_trains_the_same_adapter(run, tiny_model, tmp_path, monkeypatch):
-    (tmp_path / tiny_model.name).symlink_to(tiny_model)
-    monkeypatch.chdir(tmp_path)
-    exec(recipe_of(facts_of(run)), {})
-    first, again = (
-        safetensors.torch.load_file(path / "adapter/adapter_model.safetensors")
-        for path in (run.path, tmp_path / "runs/again")
-    )
-    assert all(first[name].allclose(again[name], atol=1e-5) for name in first)

@@ -1,11 +1,14 @@
 """Building and uploading the static Space, with the real client against the loopback Hub."""
 
+import errno
 import io
 import json
+import os
 import shutil
 import sys
 import zipfile
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from huggingface_hub import HfApi, SpaceCard
@@ -94,7 +97,7 @@ def test_the_user_is_told_what_becomes_visible_and_to_whom(hub, run, capsys):
     assert not hub.repo(SPACE, "space").private and "EVERYONE" in capsys.readouterr().out
 
 
-def test_a_space_turns_private_before_new_files_arrive_and_public_only_after(hub, run):
+def test_a_space_turns_private_before_new_files_arrive_and_public_only_after(hub, run, capsys):
     kit.publish(run, SPACE, private=False)
     for private in (True, False):
         add_steps(run, [50 - private])
@@ -102,6 +105,7 @@ def test_a_space_turns_private_before_new_files_arrive_and_public_only_after(hub
         with pytest.raises(KitError, match="403"):
             kit.publish(run, SPACE, private=private)
         assert hub.repo(SPACE, "space").private
+    assert "was private and now becomes PUBLIC" in capsys.readouterr().out
     kit.publish(run, SPACE, private=False)
     assert not hub.repo(SPACE, "space").private
 
@@ -173,6 +177,88 @@ def test_edits_to_the_write_up_survive_while_its_figures_are_refreshed(hub, run,
     for text in ((run / "Blog.md").read_text(), files["Blog.md"].decode()):
         assert "My café thoughts." in text and "took 40 steps" in text
     assert "My café thoughts." in files["index.html"].decode()
+
+
+def retrain(run, original, set_aside):
+    """Put a new run in the folder, as on_change="restart" does or as a new machine would."""
+    run.rename(run.with_name("run-old1")) if set_aside else shutil.rmtree(run)
+    shutil.copytree(original, run)
+    update(kit.Run(run), id="anew", replaces=["scripted"] if set_aside else [])
+    add_steps(run, range(31, 41))
+
+
+@pytest.mark.parametrize("place", ["hub", "folder", "restart"])
+def test_edits_to_both_documents_survive_a_retrained_run(hub, run, original, tmp_path, place):
+    where = {"hub": {"repo": SPACE}, "folder": {"folder": tmp_path / "site"}, "restart": {}}[place]
+    folder = kit.publish(run, **where).folder
+    append(run / "Blog.md", "My thoughts.")
+    readme = (folder / "README.md").read_text().replace("emoji: 📈", "emoji: 🦊\nlicense: mit")
+    (folder / "README.md").write_text(readme + "My notes.")
+    if place != "restart":
+        kit.publish(run, **where)
+    retrain(run, original, set_aside=place == "restart")
+    update(kit.Run(run), model={"name": "tester/larger"})
+    kit.publish(run, **where)
+    blog, card = (folder / "Blog.md").read_text(), SpaceCard.load(folder / "README.md")
+    assert "My thoughts." in blog and "took 40 steps" in blog and "My notes." in card.text
+    assert (card.data["emoji"], card.data.license) == ("🦊", "mit")
+    assert card.data.title.startswith("larger on") and not list(run.glob("*-*.md"))
+
+
+def test_a_new_runs_own_write_up_wins_and_the_published_one_is_saved(run, original, tmp_path):
+    (run / "Blog.md").write_text("About the first run.")
+    kit.publish(run, folder=tmp_path / "site")
+    retrain(run, original, set_aside=False)
+    (run / "Blog.md").write_text("About the second.")
+    kit.publish(run, folder=tmp_path / "site")
+    assert (tmp_path / "site/Blog.md").read_text() == "About the second."
+    assert next(run.glob("Blog-*.md")).read_text() == "About the first run."
+
+
+def test_a_sentence_that_the_author_takes_back_stays_out(hub, run):
+    kit.publish(run)
+    plain = (run / "Blog.md").read_text()
+    for text in (plain + "A private remark.", plain):
+        (run / "Blog.md").write_text(text)
+        kit.publish(run, SPACE)
+        assert hub.files(SPACE, "space")["Blog.md"].decode() == text
+
+
+def test_a_readme_that_the_kit_did_not_write_is_saved_and_keeps_its_licence(hub, run):
+    HfApi().create_repo(SPACE, repo_type="space", space_sdk="static")
+    edit_on_hub(hub, "README.md", lambda _: "---\nsdk: static\nlicense: mit\n---\nBy hand.")
+    kit.publish(run, SPACE)
+    assert SpaceCard(hub.files(SPACE, "space")["README.md"].decode()).data.license == "mit"
+    assert "By hand." in next(run.glob("README-*.md")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "cause"),
+    [
+        (errno.ENOSPC, "run", "disk is full"),
+        (errno.ENOSPC, "space", "disk is full"),
+        (errno.EROFS, "space", "Can't write .*space: Read-only"),
+    ],
+)
+def test_a_full_or_read_only_disk_is_explained_and_loses_nothing(
+    run, monkeypatch, code, name, cause
+):
+    kit.publish(run)
+    append(run / "Blog.md", "Mine.")
+    add_steps(run, [31])
+    before, write = (run / "space/index.html").read_bytes(), Path.write_bytes
+
+    def failing(path, data):
+        if path.parent.parent.name == name:
+            write(path, data[:5])
+            raise OSError(code, os.strerror(code))
+        return write(path, data)
+
+    with monkeypatch.context() as patch, pytest.raises(KitError, match=cause):
+        patch.setattr(Path, "write_bytes", failing)
+        kit.publish(run)
+    assert (run / "space/index.html").read_bytes() == before
+    assert (run / "Blog.md").read_text().endswith("Mine.")
 
 
 def test_an_edited_block_of_figures_is_kept_and_said_to_be_stale(run, capsys):

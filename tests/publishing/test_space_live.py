@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -28,7 +29,7 @@ def quick(reload_here, monkeypatch):
     monkeypatch.setattr("kit.publishing.space.static._curves", lambda log: {})
 
 
-def test_a_live_space_asks_for_zerogpu_and_turns_static_again_without_leftovers(hub, run):
+def test_a_live_space_asks_for_zerogpu_and_cannot_turn_static(hub, run):
     hub.gradio = True
     kit.publish(run, SPACE, live=True)
     repo, files = hub.repo(SPACE, "space"), hub.files(SPACE, "space")
@@ -37,17 +38,25 @@ def test_a_live_space_asks_for_zerogpu_and_turns_static_again_without_leftovers(
     assert {card.app_file, "adapter/adapter_model.safetensors"} <= set(files)
     assert b"peft==" in files["requirements.txt"] and b"unsloth" not in files["requirements.txt"]
     assert hub.token.encode() not in b"".join(files.values())
-    kit.publish(run, SPACE)
-    assert not any(name.startswith(("app", "adapter")) for name in hub.files(SPACE, "space"))
+    with pytest.raises(KitError, match=r"is a gradio Space.*another name"):
+        kit.publish(run, SPACE)
+    assert hub.files(SPACE, "space") == files
+    folder = kit.publish(run).folder
+    assert not [path for path in folder.rglob("*.*") if path.name.startswith(("app", "adapter"))]
+    card = SpaceCard.load(folder / "README.md").data
+    assert (card.sdk, card.app_file) == ("static", None)
 
 
-def test_a_402_offers_the_static_space_and_leaves_an_existing_one_alone(hub, run):
-    with pytest.raises(KitError, match="static Space is free"):
-        kit.publish(run, SPACE, live=True)
+def test_a_refusal_offers_the_static_space_and_that_one_cannot_turn_live(hub, run):
+    hub.fail(403, "repos/create")
+    for status in (403, 402):
+        with pytest.raises(KitError, match=f"(?s){status}.*static Space is free"):
+            kit.publish(run, SPACE, live=True)
     assert not hub.repos
     kit.publish(run, SPACE)
     before = hub.files(SPACE, "space")
-    with pytest.raises(KitError, match="static Space is free"):
+    hub.gradio = True
+    with pytest.raises(KitError, match=r"is a static Space.*another name"):
         kit.publish(run, SPACE, live=True)
     assert hub.files(SPACE, "space") == before
 
@@ -101,6 +110,8 @@ def test_the_app_plays_as_the_trained_policy_did_and_takes_a_visitors_page(brows
 
 
 def test_for_a_users_own_task_the_app_answers_a_typed_prompt(run):
+    from spaces.zero.wrappers import exception_result
+
     from kit.publishing.space.app import Generator, interface
 
     source = {"source": "/home/me/questions.csv", "options": {"system": "Be brief."}}
@@ -109,7 +120,16 @@ def test_for_a_users_own_task_the_app_answers_a_typed_prompt(run):
     folder = kit.publish(run, live=True).folder
     assert "/home/me" not in (folder / "app.json").read_text()
     generator = Generator(folder)
-    demo = interface(folder, generator, generator.play)
+
+    def on_zerogpu(task, problem):
+        """Pass on an error as `spaces` does, from the process that has the GPU."""
+        try:
+            return generator.play(task, problem)
+        except Exception as error:
+            result = pickle.loads(pickle.dumps(exception_result(error)))
+        raise result.gradio_error or RuntimeError(result.error_cls)
+
+    demo = interface(folder, generator, on_zerogpu)
     answer = next(handler for handler in demo.fns.values() if handler.api_name == "answer")
     assert answer.inputs[0].value == "Be brief."
     task = kit.load_task("layout")

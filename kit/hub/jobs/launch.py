@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from huggingface_hub import JobInfo, get_token
+from huggingface_hub import JobInfo
 
 from kit.config import FREE_TO_CHANGE
 from kit.hub.auth import Account, sign_in
@@ -16,6 +16,7 @@ from kit.hub.jobs.plan import IMAGE, Plan, plan
 from kit.hub.mirror.compare import remote_copy
 from kit.hub.mirror.sync import prepare
 from kit.runs.record import RunRecord
+from kit.secrets import hub_token
 from kit.types import KitError
 
 _WORK = "grpo-kit-work"  # the label that holds a job's `identity`
@@ -39,7 +40,7 @@ def plan_and_launch(
         raise KitError(f"yes is {yes!r}. Only yes=True spends money; leave it out for a dry run.")
     account = None
     try:
-        account = sign_in("launch a job") if yes or get_token() else None
+        account = sign_in("launch a job") if yes or hub_token() else None
     except KitError as error:
         if yes:
             raise

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import HfApi
 
 from kit.config import Config
 from kit.evaluation.behaviour import signature
@@ -23,6 +23,7 @@ from kit.hub.jobs.dependencies import Dependencies
 from kit.hub.jobs.options import read_options
 from kit.rewards.scoring import as_rewards
 from kit.tasks.load import load_task
+from kit.secrets import hub_token
 from kit.templating import render
 from kit.types import KitError, seed_of
 
@@ -83,7 +84,7 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     flavor = cost.flavor_of(options.flavor, api)
     model = _model_name(options.model, flavor, api)
     secrets = dict(options.secrets or {})
-    if token := get_token():
+    if token := hub_token():
         secrets["HF_TOKEN"] = token
 
     task = load_task(source, **(options.task_options or {}))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tenacity import Retrying, retry, retry_if_exception, retry_if_exception_type, wait_fixed
 
@@ -23,6 +23,7 @@ from kit.hub.mirror.compare import Head
 from kit.hub.mirror.restore import fetch
 from kit.hub.mirror.snapshot import FolderChanged
 from kit.runs import record
+from kit.secrets import hub_token
 from kit.types import KitError
 
 # After a burst of commits they are spaced out, to stay under 100 an hour.
@@ -192,7 +193,7 @@ class Mirror:
 
 def mirror_of(path: str | os.PathLike[str], repo: str, private: bool = True) -> Mirror:
     """Return one Mirror for all of a run's stages, so that an upload can outlast a stage."""
-    return _shared(Path(path).absolute(), repo, private, (HfApi().endpoint, get_token()))
+    return _shared(Path(path).absolute(), repo, private, (HfApi().endpoint, hub_token()))
 
 
 @cache

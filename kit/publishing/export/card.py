@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from huggingface_hub import ModelCardData
+from typing import Any
 
 from kit.publishing.export.weights import Check
 from kit.publishing.facts import Facts
@@ -18,11 +18,13 @@ def model_card(facts: Facts, name: str, merged: bool, check: Check) -> str:
         messages = messages_of(task.start(task.problem("test", 0, 0)))
     elif system := facts.record.task.system:
         messages.insert(0, {"role": "system", "content": system})
-    data = ModelCardData(
-        base_model=facts.model if facts.model_on_hub else None,
-        library_name="transformers" if merged else "peft",
-        pipeline_tag="text-generation",
-        tags=["grpo", "lora", "trl", "grpo-kit"],
-    )
-    body = render("card.md", facts=facts, name=name, merged=merged, check=check, messages=messages)
-    return f"---\n{data.to_yaml()}\n---\n\n{body}"
+    return render("card.md", facts=facts, name=name, merged=merged, check=check, messages=messages)
+
+
+def card_metadata(facts: Facts, merged: bool) -> dict[str, Any]:
+    return {
+        **({"base_model": facts.model} if facts.model_on_hub else {}),
+        "library_name": "transformers" if merged else "peft",
+        "pipeline_tag": "text-generation",
+        "tags": ["grpo", "lora", "trl", "grpo-kit"],
+    }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
@@ -20,7 +21,6 @@ from kit.secrets import has_secret
 from kit.types import KitError
 
 _ROUNDING = 1e-4
-_NOT_THE_MODEL = (".*", "README.md", MARKER, STATE)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ def export(run: Run, facts: Facts, scratch: Path, merged: bool) -> tuple[dict[st
     if not probe:
         raise KitError(f"{run.path} has no trained adapter yet. Finish training, then publish.")
     adapter, whole = scratch / "adapter", scratch / "merged"
-    shutil.copytree(run.path / "adapter", adapter, ignore=shutil.ignore_patterns(*_NOT_THE_MODEL))
+    adapter.mkdir()
+    for path in (run.path / "adapter").glob("[!.]*"):
+        if path.is_file() and path.name not in ("README.md", MARKER, STATE):
+            shutil.copyfile(path, adapter / path.name)
     # The path of a local base model is private.
     config = read_json(adapter / "adapter_config.json") or {}
     config["base_model_name_or_path"] = facts.model
@@ -93,7 +96,9 @@ def _reload(*arguments: str) -> dict[str, list[float]]:
         text=True,
     )
     if done.returncode:
-        last = "\n".join(done.stderr.strip().splitlines()[-3:])
+        last = done.stderr.strip().rpartition("\n")[2]
+        if os.strerror(errno.ENOSPC) in done.stderr:
+            raise OSError(errno.ENOSPC, last)
         cause = "It was killed, most likely for lack of memory." if done.returncode < 0 else last
         raise KitError(f"The export can't be reloaded, so nothing was published. {cause}")
     return dict(json.loads(done.stdout.splitlines()[-1]))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import html
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -33,6 +34,15 @@ STYLE = """
 .outcome { font-size: 20px; }
 .report { width: 100%; height: 85vh; border: 0; border-radius: 12px; }
 """
+
+
+@contextmanager
+def _showing_errors() -> Iterator[None]:
+    """Show a visitor's mistake. Gradio reads an error's message as HTML."""
+    try:
+        yield
+    except KitError as error:
+        raise gr.Error(html.escape(str(error)), print_exception=False) from None
 
 
 class Generator:
@@ -72,6 +82,8 @@ class Generator:
         ids = tuple(output[0, len(prompt) :].tolist())
         return Reply(self.chat.decode(ids), ids, prompt, ids[-1] not in self.chat.stop)
 
+    # ZeroGPU runs this in another process, and passes on the message of a gr.Error only.
+    @_showing_errors()
     def play(self, task: Task, problem: Problem) -> Episode:
         return rollout.play(self, task, [problem], Sampling(self.settings["max_new_tokens"], 0))[0]
 
@@ -106,7 +118,9 @@ def _text(markup: str = "") -> Any:
 
 
 def _ask(settings: dict[str, Any], play: Play) -> None:
-    def answer(system: str, prompt: str) -> str:
+    @_showing_errors()
+    def answer(system: str | None, prompt: str | None) -> str:
+        system, prompt = system or "", prompt or ""
         if not 0 < len(prompt.strip()) <= _MOST_CHARACTERS - len(system):
             raise KitError(f"Write a prompt, of at most {_MOST_CHARACTERS:,} characters.")
         task = QuestionTask()
@@ -117,11 +131,13 @@ def _ask(settings: dict[str, Any], play: Play) -> None:
     prompt = gr.Textbox(settings["example"], label="Prompt", lines=4)
     button = gr.Button("Run the model", variant="primary")
     reply = gr.Textbox(label="Reply", lines=4, interactive=False)
-    button.click(_showing_errors(answer), [system, prompt], reply, api_name="answer")
+    button.click(answer, [system, prompt], reply, api_name="answer")
 
 
 def _watch(task: Task, levels: int, play: Play) -> None:
-    def watch(index: float | str, level: int, own: str) -> str:
+    @_showing_errors()
+    def watch(index: float | None, level: int, own: str | None) -> str:
+        own = own or ""
         if len(own) > _MOST_CHARACTERS:
             raise KitError(f"Your problem is over {_MOST_CHARACTERS:,} characters. Shorten it.")
         if own.strip():
@@ -146,16 +162,4 @@ def _watch(task: Task, levels: int, play: Play) -> None:
         example = gr.Button("Fill in an example", size="sm")
         example.click(lambda: task.example_problem, None, own, api_name=False)
     button = gr.Button("Run the model", variant="primary")
-    button.click(_showing_errors(watch), [index, level, own], _text(), api_name="watch")
-
-
-def _showing_errors(handler: Callable[..., str]) -> Callable[..., str]:
-    """Show a visitor's mistake. Gradio reads an error's message as HTML."""
-
-    def shown(*values: Any) -> str:
-        try:
-            return handler(*("" if value is None else value for value in values))
-        except KitError as error:
-            raise gr.Error(html.escape(str(error)), print_exception=False) from None
-
-    return shown
+    button.click(watch, [index, level, own], _text(), api_name="watch")

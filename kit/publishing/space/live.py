@@ -1,4 +1,4 @@
-"""The live Space: the static one, with an app that runs the adapter."""
+"""The files that a live Space has besides the static ones: an app, and the adapter it runs."""
 
 from __future__ import annotations
 
@@ -8,19 +8,22 @@ from pathlib import Path
 from kit.hub import bundle
 from kit.hub.jobs.dependencies import project_of
 from kit.publishing.facts import Facts
-from kit.publishing.files import Files
 from kit.publishing.formatting import render
-from kit.publishing.space.static import readme
+from kit.publishing.targets import Files
 from kit.runs.folder import Run
 from kit.types import KitError
 
-GRADIO = "6.34.0"
-_PYTHON = "3.12"  # ZeroGPU runs only some versions
+LIVE_METADATA = {
+    "sdk": "gradio",
+    "sdk_version": "6.34.0",
+    "python_version": "3.12",  # ZeroGPU runs only some versions
+    "app_file": "app.py",
+}
 _MOST_BASE_BYTES = 900_000_000  # a Space holds 1 GB
 _UNUSED = {"unsloth", "trl", "bitsandbytes", "ipywidgets", "matplotlib", "huggingface-hub", "torch"}
 
 
-def live_files(run: Run, facts: Facts, static: Files, adapter: Files) -> Files:
+def live_files(run: Run, facts: Facts, adapter: Files) -> Files:
     prompts = [turns[0]["prompt"] for e in facts.last_episodes if (turns := e["turns"])]
     source, system = facts.record.task.source, facts.record.task.system or ""
     settings = {
@@ -36,15 +39,11 @@ def live_files(run: Run, facts: Facts, static: Files, adapter: Files) -> Files:
     # ZeroGPU chooses torch, and Gradio chooses huggingface_hub.
     pins = [pin for pin in bundle.requirements() if project_of(pin) not in _UNUSED]
     texts = {
-        "README.md": readme(
-            facts, sdk="gradio", sdk_version=GRADIO, python_version=_PYTHON, app_file="app.py"
-        ),
         "app.py": render("app.py"),
         "app.json": json.dumps(settings, indent=1),
         "requirements.txt": "\n".join(["spaces", "torch", *pins, ""]),
     }
     return {
-        **static,
         **{name: text.encode() for name, text in texts.items()},
         **{f"adapter/{name}": content for name, content in adapter.items()},
         **({} if facts.model_on_hub else _local_base(Path(run.record.model.name))),

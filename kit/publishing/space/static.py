@@ -6,14 +6,12 @@ import base64
 import hashlib
 import math
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import SpaceCardData
 from markdown_it import MarkdownIt
 
 from kit import plots
@@ -22,7 +20,7 @@ from kit.hub import bundle
 from kit.publishing.facts import STAGES, Facts, Result
 from kit.publishing.formatting import render
 from kit.publishing.notebooks import colab_link, standalone
-from kit.publishing.recipe import recipe_of
+from kit.publishing.recipe import recipe_notebook
 from kit.publishing.space.replay import replay_of
 from kit.runs.folder import Run
 
@@ -37,13 +35,16 @@ _PANELS = {
 }
 
 
-def space_files(run: Run, facts: Facts, blog: str, public_repo: str | None) -> dict[str, bytes]:
+def space_files(
+    run: Run, facts: Facts, recipe: str, blog: str, public_repo: str | None, scratch: Path
+) -> dict[str, bytes]:
     """Return the Space's files. Colab can open only the notebooks of a public repo."""
-    with tempfile.TemporaryDirectory() as scratch:
-        wheel = bundle.wheel(scratch)
-        notebooks = standalone(scratch, wheel)
-        files = {f"notebooks/{path.name}": path.read_bytes() for path in notebooks}
-        files[wheel.name] = wheel.read_bytes()
+    wheel = bundle.wheel(scratch)
+    examples = standalone(scratch, wheel)
+    notebooks = {"reproduce.ipynb": recipe_notebook(recipe, examples[0])}
+    notebooks |= {path.name: path.read_bytes() for path in examples}
+    files = {f"notebooks/{name}": data for name, data in notebooks.items()}
+    files[wheel.name] = wheel.read_bytes()
     home = f"https://huggingface.co/spaces/{public_repo}" if public_repo else ""
     log = history(run.metrics()) if facts.steps else None
     curves = _curves(log) if log else {}
@@ -52,38 +53,33 @@ def space_files(run: Run, facts: Facts, blog: str, public_repo: str | None) -> d
     script = (_TEMPLATES / "space.js").read_text("utf-8")
     page = render(
         "space.html",
-        recipe=recipe_of(facts),
+        recipe=recipe,
         facts=facts,
         stages=STAGES,
         scale=_scale,
         replay=replay_of(facts),
         curves=curves,
-        notebooks={path.name: colab_link(home, path.name) for path in notebooks},
+        notebooks=[(name, colab_link(home, name)) for name in notebooks],
         wheel=wheel.name,
         blog=_html(blog),
         style=(_TEMPLATES / "space.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    texts = {"index.html": page, "Blog.md": blog, "README.md": readme(facts, sdk="static")}
+    texts = {"index.html": page, "Blog.md": blog}
     return files | {name: text.encode(errors="replace") for name, text in texts.items()}
 
 
-def readme(facts: Facts, **settings: Any) -> str:
-    card = SpaceCardData(
-        title=facts.title[:100],
-        emoji="📈",
-        colorFrom="indigo",
-        colorTo="purple",
-        short_description="A small model trained with GRPO, and the evidence",
-        tags=["grpo", "lora", "grpo-kit"],
-        **settings,
-    )
-    return (
-        f"---\n{card.to_yaml()}\n---\n\nA run of grpo-kit. [Blog.md](Blog.md) is the write-up. "
-        "Each file in notebooks/ runs in Colab as it is, and this Space's name works as a "
-        "notebook's `KIT_SOURCE`.\n"
-    )
+def space_metadata(facts: Facts) -> dict[str, Any]:
+    return {
+        "title": facts.title[:100],
+        "emoji": "📈",
+        "colorFrom": "indigo",
+        "colorTo": "purple",
+        "short_description": "A small model trained with GRPO, and the evidence",
+        "tags": ["grpo", "lora", "grpo-kit"],
+        "sdk": "static",
+    }
 
 
 def _curves(log: History) -> dict[str, bytes]:

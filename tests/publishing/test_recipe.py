@@ -1,0 +1,74 @@
+"""A Space's recipe trains on the run's own rewards and settings, or doesn't train at all."""
+
+import json
+
+import nbformat
+import pytest
+import safetensors.torch
+
+import kit
+from kit import api
+from kit.types import KitError
+
+LIMIT = 5
+
+
+def uneven(completion):
+    return sum(completion.encode()) % LIMIT
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory):
+    settings = {"warm_start_steps": 1, "steps": 2, "groups": 1, "group_size": 4, "seed": 3}
+    settings |= {"warmup_steps": 0, "eval_episodes": 1, "validate_every": 0, "guards": False}
+    run = kit.Run(tmp_path_factory.mktemp("recipe") / "run", **settings)
+    task = kit.load_task("layout", family="cover")
+    rewards = [
+        kit.Reward(task.rewards[0].function, weight=2),
+        kit.Reward(kit.rewards.overlong(12, 4), weight=0.5),
+        kit.Reward(uneven, name="invalid_cost"),  # the task has another reward of this name
+    ]
+    api.train(task, run, rewards=rewards, model=str(tiny_model), backend="transformers")
+    return run
+
+
+@pytest.fixture
+def publish(run, tiny_model, tmp_path, monkeypatch):
+    """Return the recipe in the Space's notebook, and stand where its model can be found."""
+    monkeypatch.setattr("kit.publishing.space.static._curves", lambda log: {})
+    (tmp_path / tiny_model.name).symlink_to(tiny_model)
+    monkeypatch.chdir(tmp_path)
+
+    def publish(**options):
+        folder = kit.publish(run, folder="site", **options).folder
+        notebook = nbformat.reads((folder / "notebooks/reproduce.ipynb").read_text(), 4)
+        nbformat.validate(notebook)
+        assert [cell.id for cell in notebook.cells] == ["title", "packed-kit", "setup", "recipe"]
+        assert notebook.cells[-1].source in (folder / "Blog.md").read_text()
+        return notebook.cells[-1].source
+
+    return publish
+
+
+def test_the_recipe_trains_the_same_adapter(run, publish, tmp_path):
+    exec(publish(reward_code=True), {})
+    again = kit.Run(tmp_path / "runs/again")
+    assert again.config == run.config
+    assert [row.get("reward") for row in again.metrics()] == [
+        row.get("reward") for row in run.metrics()
+    ]
+    warmed, first, second = (
+        safetensors.torch.load_file(path / "adapter_model.safetensors")
+        for path in (run.path / "checkpoints/sft", run.path / "adapter", again.path / "adapter")
+    )
+    assert all(first[name].allclose(second[name], atol=1e-6) for name in first)
+    assert not all(first[name].allclose(warmed[name], atol=1e-6) for name in first)
+
+
+def test_without_the_authors_code_it_stops_and_names_the_reward(publish, tmp_path, capsys):
+    recipe = publish()
+    assert "reward_code=True" in capsys.readouterr().out
+    with pytest.raises(KitError, match="Fill in the reward `invalid_cost` at"):
+        exec(recipe, {})
+    texts = (path.read_text() for path in (tmp_path / "site").glob("*.[mhj]*"))
+    assert "uneven" not in json.dumps([recipe, *texts])
