@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from typing import Any
 
+from kit.config import FREE_TO_CHANGE
 from kit.diagnosis.report import doctor
 from kit.evaluation.intervals import Interval, interval, verdict
 from kit.evaluation.results import Comparison, read_policies
@@ -23,19 +24,6 @@ from kit.types import Task
 
 STAGES = {"base": "Base model", "sft": "After warm start", "grpo": "After GRPO"}
 _IN_A_SENTENCE = {"base": "base model", "sft": "warm start", "grpo": "GRPO"}
-_MAIN_SETTINGS = (
-    "schedule",
-    "seed",
-    "warm_start_steps",
-    "demonstrations",
-    "steps",
-    "groups",
-    "group_size",
-    "learning_rate",
-    "beta",
-    "loss_type",
-    "temperature",
-)
 
 
 @dataclass(frozen=True)
@@ -111,8 +99,9 @@ class Facts:
         config = asdict(self.record.config)
         environment = self.record.environment.model_dump(exclude_defaults=True)
         teachers = {f"teacher {n}": teacher for n, teacher in enumerate(self.teachers, 1)}
-        rows = {name: config[name] for name in _MAIN_SETTINGS} | self.loading
-        return rows | {name: _flat(value) for name, value in (teachers | environment).items()}
+        rows = {name: config[name] for name in config if name not in FREE_TO_CHANGE - {"steps"}}
+        others = self.loading | teachers | environment
+        return rows | {name: _flat(value) for name, value in others.items()}
 
 
 def facts_of(run: Run) -> Facts:

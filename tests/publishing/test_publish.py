@@ -36,7 +36,7 @@ def original(tmp_path_factory):
 @pytest.fixture
 def run(original, tmp_path, monkeypatch):
     # Drawing takes most of a publish, and test_space_static.py covers it.
-    monkeypatch.setattr("kit.publishing.space.static._curves", lambda log: {})
+    monkeypatch.setattr("kit.plots.panel_pictures", lambda log: {})
     return shutil.copytree(original, tmp_path / "run")
 
 
@@ -282,7 +282,7 @@ def test_edits_in_two_places_are_both_kept(hub, run):
 
 def test_files_that_the_user_added_stay_and_the_kits_stale_ones_go(hub, run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("kit.publishing.space.static._curves", lambda log: {"Reward": b""})
+        patch.setattr("kit.plots.panel_pictures", lambda log: {"Reward": b""})
         kit.publish(run, SPACE)
     assert "curves.png" in hub.files(SPACE, "space")
     edit_on_hub(hub, "notes.txt", lambda _: "theirs")

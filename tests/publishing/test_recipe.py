@@ -35,7 +35,7 @@ def run(tiny_model, tmp_path_factory):
 @pytest.fixture
 def publish(run, tiny_model, tmp_path, monkeypatch):
     """Return the recipe in the Space's notebook, and stand where its model can be found."""
-    monkeypatch.setattr("kit.publishing.space.static._curves", lambda log: {})
+    monkeypatch.setattr("kit.plots.panel_pictures", lambda log: {})
     (tmp_path / tiny_model.name).symlink_to(tiny_model)
     monkeypatch.chdir(tmp_path)
 

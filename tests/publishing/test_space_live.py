@@ -26,7 +26,7 @@ expect.set_options(timeout=120_000)
 
 @pytest.fixture(autouse=True)
 def quick(reload_here, monkeypatch):
-    monkeypatch.setattr("kit.publishing.space.static._curves", lambda log: {})
+    monkeypatch.setattr("kit.plots.panel_pictures", lambda log: {})
 
 
 def test_a_live_space_asks_for_zerogpu_and_cannot_turn_static(hub, run):

@@ -58,7 +58,7 @@ def test_a_phone_shows_the_figures_curves_and_findings_and_loads_nothing_else(
     for entry in [*means, *compared.differences.values()]:
         assert f"{number(entry['low'])} to {number(entry['high'])}" in text
     assert "hit the length limit" in page.locator("#doctor").inner_text()
-    assert page.locator("#curves img").count() == 2
+    assert page.locator("#curves img").count() == 3
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     for link in page.locator("a[download]").all():
         assert (published.folder / link.get_attribute("href")).is_file()

@@ -7,15 +7,13 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from markdown_it import MarkdownIt
 
 from kit import plots
-from kit.diagnosis.history import History, history
+from kit.diagnosis.history import history
 from kit.hub import bundle
 from kit.publishing.facts import STAGES, Facts, Result
 from kit.publishing.formatting import render
@@ -25,14 +23,6 @@ from kit.publishing.space.replay import replay_of
 from kit.runs.folder import Run
 
 _TEMPLATES = Path(__file__).parents[1] / "templates"
-_PANELS = {
-    "Reward": ("reward", "reward_std"),
-    "Share of groups": ("used", "solved", "dead"),
-    "Reply length": ("length",),
-    "Entropy": ("entropy",),
-    "KL": ("kl",),
-    "Curriculum level": ("level",),
-}
 
 
 def space_files(
@@ -47,7 +37,7 @@ def space_files(
     files[wheel.name] = wheel.read_bytes()
     home = f"https://huggingface.co/spaces/{public_repo}" if public_repo else ""
     log = history(run.metrics()) if facts.steps else None
-    curves = _curves(log) if log else {}
+    curves = plots.panel_pictures(log) if log else {}
     if log and curves:
         files["curves.png"] = plots.png(plots.figure({"run": log}))
     script = (_TEMPLATES / "space.js").read_text("utf-8")
@@ -80,26 +70,6 @@ def space_metadata(facts: Facts) -> dict[str, Any]:
         "tags": ["grpo", "lora", "grpo-kit"],
         "sdk": "static",
     }
-
-
-def _curves(log: History) -> dict[str, bytes]:
-    """Draw each panel as a picture of its own, so that a phone can stack them."""
-    empty = replace(log, series={}, components={}, verbs={}, validation=(np.empty(0), np.empty(0)))
-    panels = {
-        title: replace(
-            empty, series={name: log.series[name] for name in names if name in log.series}
-        )
-        for title, names in _PANELS.items()
-        if names[0] in log.series and (title != "Curriculum level" or np.ptp(log.series["level"]))
-    }
-    others = {
-        "Validation score": len(log.validation[1]) and replace(empty, validation=log.validation),
-        "Reward components": len(log.components) and replace(empty, components=log.components),
-        "Share of each verb": len(log.verbs) and replace(empty, verbs=log.verbs),
-    }
-    found = {title: part for title, part in others.items() if isinstance(part, History)}
-    ordered = [*list(panels.items())[:1], *found.items(), *list(panels.items())[1:]]
-    return {title: plots.png(plots.figure({"run": part}), dpi=150) for title, part in ordered}
 
 
 def _scale(results: Sequence[Result]) -> Callable[[float], float]:
