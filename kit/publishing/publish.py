@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from kit.publishing.recipe import recipe_of
 from kit.publishing.space.live import LIVE_METADATA, live_files
 from kit.publishing.space.static import space_files, space_metadata
 from kit.publishing.targets import MANIFEST, README, Files, Manifest, Repo
+from kit.runs.files import saving
 from kit.runs.folder import Run, existing
 from kit.secrets import hub_token
 from kit.types import KitError
@@ -71,10 +71,10 @@ def publish(
     blog = update_blog(run, draft, place.built, place.on_hub)
     public_repo = place.repo.id if place.repo and not place.repo.private else None
     metadata = space_metadata(facts) | (LIVE_METADATA if live else {})
-    with targets.writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as scratch:
-        files: Files = space_files(run, facts, recipe, blog.body, public_repo, Path(scratch))
+    with targets.scratch_folder() as scratch:
+        files: Files = space_files(run, facts, recipe, blog.body, public_repo, scratch)
         if live:
-            files = {**files, **live_files(run, facts, export(run, facts, Path(scratch), False)[0])}
+            files = {**files, **live_files(run, facts, export(run, facts, scratch, False)[0])}
         place.build(files, render("space.md"), metadata, blog.fingerprint)
     return place.upload(facts, space=True, live=live, reward_code=reward_code)
 
@@ -94,8 +94,8 @@ def publish_model(
     run = existing(run)
     folder = Path(folder or run.path / ("merged" if merged else "model"))
     place, facts = _Destination(run, folder, repo, private, sdk=None), facts_of(run)
-    with targets.writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as scratch:
-        weights, check = export(run, facts, Path(scratch), merged)
+    with targets.scratch_folder() as scratch:
+        weights, check = export(run, facts, scratch, merged)
         card = model_card(facts, place.repo.id if place.repo else folder.as_posix(), merged, check)
         place.build(weights, card, card_metadata(facts, merged))
     return place.upload(facts, space=False, live=False, reward_code=False)
@@ -113,7 +113,7 @@ class _Destination:
         sdk: str | None,
     ) -> None:
         self.run, self.folder, self.repo = run, Path(folder), None
-        with targets.writing(self.folder):
+        with saving(self.folder):
             self.built = targets.folder_contents(self.folder)
         if name := (repo or "").strip():
             check_name(name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from kit.hub.auth import sign_in
 from kit.hub.errors import explain, explained, status_of
+from kit.runs.files import saving
 from kit.types import KitError
 
 Files = Mapping[str, bytes | Path]
@@ -69,23 +69,14 @@ def folder_contents(folder: Path) -> Contents:
 
 
 @contextmanager
-def writing(place: object) -> Iterator[None]:
-    """Explain a full disk, or a place that can't be written."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise KitError(
-                f"The disk is full, so {place} wasn't written. Free some space and publish again."
-            ) from error
-        raise KitError(
-            f"Can't write {place}: {error.strerror or error}. Use a folder that you may write to."
-        ) from error
+def scratch_folder() -> Iterator[Path]:
+    with saving(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 def write(files: Files, folder: Path, old: Manifest | None = None) -> None:
     """Replace a folder's files, but only once all the new ones have been written out whole."""
-    with writing(folder):
+    with saving(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as staging:
             staged = {name: Path(staging, str(number)) for number, name in enumerate(files)}
@@ -133,13 +124,13 @@ class Repo:
                 f"{self.id} is a {self._info.sdk} Space, and the Hub fixes that when a Space is "
                 f"made. Nothing was changed. Publish this {self._sdk} Space under another name."
             )
-        with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory() as copy:
+        with scratch_folder() as copy:
             with explained(f"publish {self.id}"):
                 for name in self._names & {MANIFEST, BLOG, README}:
                     self._api.hf_hub_download(
                         self.id, name, repo_type=self._kind, revision=self._info.sha, local_dir=copy
                     )
-            return read_contents(Path(copy), self.id)
+            return read_contents(copy, self.id)
 
     def upload(self, files: Mapping[str, Path]) -> None:
         """Make one commit, so that a visitor sees the old files or the new, never a mix."""

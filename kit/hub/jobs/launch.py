@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Any
 
 from huggingface_hub import JobInfo
 
-from kit.config import FREE_TO_CHANGE
 from kit.hub.auth import Account, sign_in
 from kit.hub.errors import explained, warn, with_retries
 from kit.hub.jobs import archive
@@ -15,6 +13,7 @@ from kit.hub.jobs.handle import ACTIVE, Job, label_of, newest_job
 from kit.hub.jobs.plan import IMAGE, Plan, plan
 from kit.hub.mirror.compare import remote_copy
 from kit.hub.mirror.sync import prepare
+from kit.runs import changes
 from kit.runs.record import RunRecord
 from kit.secrets import hub_token
 from kit.types import KitError
@@ -124,13 +123,8 @@ def _check_resumable(saved: RunRecord, planned: Plan) -> None:
             "kit.grpo or `python -m kit train`, name another repo, or pass "
             'on_change="continue" (--on-change) to go on without them.'
         )
-    changes = [
-        f"{name} was {old!r} and is now {value!r}"
-        for name, value in asdict(planned.config).items()
-        if name not in FREE_TO_CHANGE and (old := getattr(saved.config, name)) != value
-    ]
-    if changes:
+    if changed := changes.of_settings(saved.config, planned.config):
         raise KitError(
-            f"{run} was started differently: {'; '.join(changes)}. "
+            f"{run} was started differently: {'; '.join(changed)}. "
             'Name another repo, or pass on_change="continue" or "restart" (--on-change).'
         )

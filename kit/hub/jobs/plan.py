@@ -22,8 +22,8 @@ from kit.hub.jobs import archive, cost, rehearsal
 from kit.hub.jobs.dependencies import Dependencies
 from kit.hub.jobs.options import read_options
 from kit.rewards.scoring import as_rewards
-from kit.tasks.load import load_task
 from kit.secrets import hub_token
+from kit.tasks.load import load_task
 from kit.templating import render
 from kit.types import KitError, seed_of
 

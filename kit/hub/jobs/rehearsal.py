@@ -33,8 +33,6 @@ def check(
 ) -> dict[str, Any]:
     """Check that an archive plays a turn, scores it and holds `task`. Return the task's outline."""
     here, there = outline(task), _run(archive, secrets)
-    # An environment that is loaded anew from its file has no fingerprint until it trains.
-    there["data"] = there["data"] or here["data"]
     for part in here:
         if there[part] != here[part] and (part != "rewards" or uses_own_rewards):
             raise KitError(
