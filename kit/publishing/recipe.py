@@ -9,6 +9,7 @@ from pathlib import Path
 from kit.config import configure
 from kit.publishing.facts import Facts
 from kit.publishing.formatting import render
+from kit.runs.record import RewardRecord
 
 _PRIVATE_SETTINGS = ("mirror", "mirror_private", "report_to")
 _TITLE = (
@@ -29,13 +30,16 @@ def recipe_of(facts: Facts, reward_code: bool = False) -> str:
         for name, value in asdict(record.config).items()
         if name not in _PRIVATE_SETTINGS and value != usual[name]
     }
-    hidden = {"expression": "", "code": ""}
-    rewards = [
-        reward.model_copy(update=hidden) if reward.code and not reward_code else reward
-        for reward in record.rewards
-    ]
+    rewards = [_as_published(reward, reward_code) for reward in record.rewards]
     missing = [] if record.task.source else ["the task"]
     missing += [f"the reward `{reward.name}`" for reward in rewards if not reward.expression]
+    # These can be set after a task is loaded, so its options alone may not give them.
+    loaded = record.task.source.options if record.task.source else {}
+    adjusted = {
+        name: value
+        for name, value in record.task.model_dump(include={"system", "max_new_tokens"}).items()
+        if value and value != getattr(facts.task, name, loaded.get(name))
+    }
     return render(
         "recipe.py",
         facts=facts,
@@ -43,10 +47,19 @@ def recipe_of(facts: Facts, reward_code: bool = False) -> str:
         rewards=rewards,
         uses_own=any(reward.expression.startswith("own[") for reward in rewards),
         missing=missing,
+        adjusted=adjusted,
         loading=facts.loading,
         settings=settings,
         arguments=_arguments,
     ).strip()
+
+
+def _as_published(reward: RewardRecord, reward_code: bool) -> RewardRecord:
+    if reward.task is None:  # only its name was recorded, so the recipe asks the reader to check
+        return reward.model_copy(update={"expression": f"own[{reward.name!r}]", "task": ""})
+    if reward.code and not reward_code:
+        return reward.model_copy(update={"expression": "", "code": ""})
+    return reward
 
 
 def recipe_notebook(recipe: str, standalone: Path) -> bytes:

@@ -12,6 +12,7 @@ from huggingface_hub import HfApi, ModelCard
 import kit
 from kit.publishing.export import reload
 from kit.publishing.export.weights import verify
+from kit.runs import checkpoints
 from kit.runs.files import write_json
 from kit.runs.folder import update
 from kit.types import KitError
@@ -96,6 +97,13 @@ def test_the_adapter_that_a_guard_kept_is_exported_and_its_card_names_the_step(
     add_steps(path, [31])
     card = (kit.publish_model(path).folder / "README.md").read_text()
     assert "for 31 steps" in card and card.endswith("My notes.")
+
+
+def test_an_adapter_that_training_has_left_behind_is_refused(run):
+    files = checkpoints.read(run.path / "adapter")
+    checkpoints.write(run.path / "adapter", files | {"state.json": b'{"step": 2, "last_step": 2}'})
+    with pytest.raises(KitError, match="has trained on"):
+        kit.publish_model(run)
 
 
 def test_a_check_that_the_system_kills_is_explained(run, monkeypatch):

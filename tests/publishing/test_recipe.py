@@ -8,7 +8,10 @@ import safetensors.torch
 
 import kit
 from kit import api
+from kit.publishing.facts import facts_of
+from kit.publishing.recipe import recipe_of
 from kit.types import KitError
+from tests.hub.scripted_run import layout_run
 
 LIMIT = 5
 
@@ -23,6 +26,7 @@ def run(tiny_model, tmp_path_factory):
     settings |= {"warmup_steps": 0, "eval_episodes": 1, "validate_every": 0, "guards": False}
     run = kit.Run(tmp_path_factory.mktemp("recipe") / "run", **settings)
     task = kit.load_task("layout", family="cover")
+    task.max_new_tokens = 9
     rewards = [
         kit.Reward(task.rewards[0].function, weight=2),
         kit.Reward(kit.rewards.overlong(12, 4), weight=0.5),
@@ -72,3 +76,10 @@ def test_without_the_authors_code_it_stops_and_names_the_reward(publish, tmp_pat
         exec(recipe, {})
     texts = (path.read_text() for path in (tmp_path / "site").glob("*.[mhj]*"))
     assert "uneven" not in json.dumps([recipe, *texts])
+
+
+def test_a_run_that_recorded_only_names_asks_the_reader_to_check_them(tmp_path):
+    recipe = recipe_of(facts_of(kit.Run(layout_run(tmp_path / "old", problems=2))))
+    with pytest.raises(KitError, match="only its rewards' names"):
+        exec(recipe, {})
+    assert "kit.Reward(own['gain'], name='gain')" in recipe

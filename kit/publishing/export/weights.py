@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kit.publishing.facts import Facts
-from kit.runs.checkpoints import MARKER, STATE
+from kit.runs.checkpoints import MARKER, STATE, damage
 from kit.runs.files import read_json
 from kit.runs.folder import Run
+from kit.runs.stages import result_is_current
 from kit.secrets import has_secret
 from kit.types import KitError
 
@@ -39,6 +40,11 @@ def export(run: Run, facts: Facts, scratch: Path, merged: bool) -> tuple[dict[st
     probe = read_json(run.path / "adapter" / "probe.json")
     if not probe:
         raise KitError(f"{run.path} has no trained adapter yet. Finish training, then publish.")
+    if not (damage(run.path / "adapter") or result_is_current(run.path)):
+        raise KitError(
+            f"{run.path} has trained on since its adapter was saved, so the run's figures aren't "
+            "that adapter's. Finish training, then publish."
+        )
     adapter, whole = scratch / "adapter", scratch / "merged"
     adapter.mkdir()
     for path in (run.path / "adapter").glob("[!.]*"):
