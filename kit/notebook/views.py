@@ -8,6 +8,7 @@ from typing import Any
 from kit.notebook.html import render, shortened, show
 from kit.rollout import State, messages_of, started, text_of
 from kit.runs.folder import existing
+from kit.runs.stages import reached
 from kit.types import KitError, Task
 
 STAGES = {"base": "Base", "sft": "SFT", "grpo": "GRPO"}
@@ -36,11 +37,17 @@ def preview(task: Task, problems: int = 3, level: int = 0) -> None:
 
 
 def replay(run: str | os.PathLike[str], episodes: int = 4) -> None:
-    """Show the first held-out problems, and what each evaluated stage made of them."""
+    """Show the first held-out problems, and what each evaluated stage made of them.
+
+    Episodes that were played by weights which have since been trained further aren't shown.
+    """
     run = existing(run)
     stages = {label: saved for name, label in STAGES.items() if (saved := run.episodes(name))}
     if not stages:
         raise KitError(f"{run.path} has no evaluated episodes. Call kit.evaluate first.")
+    for name, label in STAGES.items():
+        if name != "base" and label not in stages and reached(run.path, name):
+            print(f"{label} is left out: call kit.evaluate to measure its present weights.")
     count = min(episodes, *map(len, stages.values()))
     rows = [{label: saved[index] for label, saved in stages.items()} for index in range(count)]
     score_name = run.evaluations().get("score", "score")

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 import kit
@@ -34,6 +36,24 @@ def test_a_replay_shows_the_start_and_each_stage(shown, trained_run):
     page = shown[0]["text/html"]
     assert page.count("<img") == 8
     assert [page.count(f"<b>{name}</b>") for name in ("Base", "SFT", "GRPO")] == [2, 2, 2]
+
+
+def test_a_replay_leaves_out_weights_that_were_trained_further(
+    shown, trained_run, tmp_path, capsys
+):
+    def length(completion):  # At a high temperature lengths differ, so the weights must move.
+        return len(completion)
+
+    folder = shutil.copytree(trained_run, tmp_path / "run")
+    run = kit.Run(folder, steps=7, temperature=5.0, on_change="continue")
+    policy, task = kit.load_model(run), kit.load_task("layout")
+    kit.grpo(policy, task, run, rewards=[length])
+    kit.replay(run)
+    assert "GRPO is left out" in capsys.readouterr().out
+    kit.evaluate(policy, task, run, "grpo")
+    kit.replay(run)
+    assert "left out" not in capsys.readouterr().out
+    assert ["<b>GRPO</b>" in bundle["text/html"] for bundle in shown] == [False, True]
 
 
 def test_a_replay_before_evaluating_says_what_to_do(tmp_path):
