@@ -96,6 +96,7 @@ def test_the_quickstart_trains_and_shows_its_figures(run_all, tmp_path):
     assert shown["task"]["text/html"].count("image/svg+xml") == 3
     assert shown["pages"]["text/html"].count("image/svg+xml") >= 16
     assert (folder / "space/index.html").exists()
+    assert "def concise(" in (folder / "space/notebooks/reproduce.ipynb").read_text()
 
 
 def test_custom_rewards_are_audited_and_trained_on(run_all, tmp_path):
