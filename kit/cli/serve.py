@@ -9,11 +9,12 @@ from typing import Annotated
 import typer
 
 import kit
+from kit.tasks.load import DEFAULT_TASK
 from kit.types import KitError
 
 
 def serve(
-    task: Annotated[str, typer.Option(help="A built-in task, or FILE.py:NAME.")] = "layout",
+    task: Annotated[str, typer.Option(help="A built-in task, or FILE.py:NAME.")] = DEFAULT_TASK,
     port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
     host: Annotated[
         str, typer.Option(help="The address to listen on. There is no password.")
@@ -27,8 +28,9 @@ def serve(
     if export is not None:
         from kit.hub.bundle import wheel
         from kit.tasks.layout import package
+        from kit.tasks.layout.task import LayoutTask
 
-        if task != "layout":
+        if task != LayoutTask.name:
             raise KitError("Only the layout gym can be exported. Leave out --task.")
         package.export(export, wheel)
         print(f"The OpenEnv package is in {export}.")

@@ -102,8 +102,12 @@ def opponents(
         if not hasattr(policy, "stage"):
             raise KitError("To play a run's stages, also pass its model: kit.load_model(...).")
         run = existing(run)
-        if (trained := run.info.get("task", {}).get("name", task.name)) != task.name:
-            raise KitError(f"{run.path} trained on {trained}, not {task.name}. Load that task.")
+        trained = run.record.task
+        same_data = task.fingerprint and task.fingerprint == trained.fingerprint  # a renamed file
+        if trained.name not in ("", task.name) and not same_data:
+            raise KitError(
+                f"{run.path} was trained on {trained.name}, not {task.name}. Load that task."
+            )
         reached = [name for name in STAGES if name == "base" or stages.reached(run.path, name)]
         return {STAGES[name]: _Stage(policy, run, name) for name in reached}
     if policy is None:

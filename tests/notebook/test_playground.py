@@ -84,3 +84,5 @@ def test_each_stage_of_a_run_plays_as_it_did_when_evaluated(trained_run):
     saved = [kit.Run(trained_run).episodes(name)[0] for name in ("base", "sft", "grpo")]
     assert replies == [episode["turns"][0]["reply"] for episode in saved]
     assert replies[0] != replies[1]
+    with pytest.raises(kit.KitError, match="trained on layout, not guess"):
+        opponents(GuessTask(), board.policies["Base"].model, trained_run)
