@@ -50,3 +50,16 @@ def test_a_test_split_that_was_all_trained_on_is_refused(tmp_path):
     later = kit.load_task({"train": ROWS, "test": first.splits["train"][:5]})
     with pytest.raises(kit.KitError, match="none is left"):
         leaks.unseen(later, tmp_path)
+
+
+def test_a_run_that_continues_with_more_held_out_is_not_tested_on_its_training(
+    tmp_path, tiny_model
+):
+    policy = kit.load_model(tiny_model, backend="transformers")
+    settings = {"groups": 2, "group_size": 2, "max_new_tokens": 2, "eval_episodes": 50}
+    tasks = [kit.load_task(ROWS, held_out=count) for count in (5, 50)]
+    for steps, task in enumerate(tasks, 1):
+        run = kit.Run(tmp_path, on_change="continue", steps=steps, **settings)
+        kit.grpo(policy, task, run)
+    never_trained = answers(tasks[0], "test", "validation")
+    assert len(kit.evaluate(policy, tasks[1], run, "grpo").scores) == len(never_trained) == 10
