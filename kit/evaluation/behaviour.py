@@ -39,7 +39,15 @@ def observe(task: Task, rewards: Sequence[Reward], earlier: Behaviour | None = N
     if (seen.task, seen.rewards) != (earlier.task, known):
         for _ in range(_REPEATS - 1):
             seen = _steady(_look(task, rewards, seen), seen)
-    return seen
+    if rewards:
+        return seen
+    # What is known of the rewards stays, except for scores that they gave on another task.
+    stale = {"scores"} if differing(earlier.task, seen.task) else set()
+    kept = {
+        name: {key: trait for key, trait in traits.items() if key not in stale}
+        for name, traits in earlier.rewards.items()
+    }
+    return seen.model_copy(update={"rewards": kept})
 
 
 def extend(

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from kit import hardware
 from kit.evaluation import behaviour
 from kit.rewards.origin import origin
-from kit.runs.changes import differing
 from kit.runs.record import (
     Behaviour,
     Environment,
@@ -55,7 +54,7 @@ def parts_of(
             precision=loaded.precision,
             fallbacks=list(getattr(loaded, "fallbacks", ())),
         ),
-        "behaviour": _behaviour(task, rewards, earlier),
+        "behaviour": behaviour.observe(task, rewards, earlier),
     }
     if rewards:
         parts["rewards"] = [_reward(reward, task) for reward in rewards]
@@ -67,19 +66,6 @@ def _reward(reward: Reward, task: Task) -> RewardRecord:
     return RewardRecord(
         name=reward.name, weight=reward.weight, task=reward.task, expression=expression, code=code
     )
-
-
-def _behaviour(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> Behaviour:
-    seen = behaviour.observe(task, rewards, earlier)
-    if rewards:
-        return seen
-    # The scores that the rewards gave on another task say nothing about them on this one.
-    stale = {"scores"} if differing(earlier.task, seen.task) else set()
-    kept = {
-        name: {key: trait for key, trait in traits.items() if key not in stale}
-        for name, traits in earlier.rewards.items()
-    }
-    return seen.model_copy(update={"rewards": kept})
 
 
 def _fingerprint(folder: Path) -> str:

@@ -68,15 +68,14 @@ class Held:
         self.checked = True
 
     def on_save(self) -> None:
-        """After a checkpoint, see how the rewards score the latest replies, and mirror the run."""
-        if self.rewards:
-            saved = self.run.record
-            full = len(saved.behaviour.probes) >= behaviour.MOST_PROBES
-            latest = [] if full else self.run.samples()[-_NEW_PROBES:]
-            probes = [Probe(index=0, replies=[sample["reply"]]) for sample in latest]
-            seen = behaviour.extend(self.task, self.rewards, saved.behaviour, probes)
-            if seen != saved.behaviour:
-                record.write(self.run.path, saved.model_copy(update={"behaviour": seen}))
+        """After a checkpoint, see how the latest replies are scored, and mirror the run."""
+        saved = self.run.record
+        has_room = self.rewards and len(saved.behaviour.probes) < behaviour.MOST_PROBES
+        latest = self.run.samples()[-_NEW_PROBES:] if has_room else []
+        probes = [Probe(index=0, replies=[sample["reply"]]) for sample in latest]
+        seen = behaviour.extend(self.task, self.rewards, saved.behaviour, probes)
+        if seen != saved.behaviour:
+            record.write(self.run.path, saved.model_copy(update={"behaviour": seen}))
         self.push()
 
 
