@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from kit.config import FREE_TO_CHANGE, Config, configure
 from kit.runs import changes, checkpoints, record, stages
 from kit.runs.drive import on_drive
-from kit.runs.files import read_json, read_rows, saving, write_json
+from kit.runs.files import read_json, read_rows, saving
 from kit.runs.record import Change, RunRecord
 from kit.types import KitError
 
@@ -129,10 +129,6 @@ def locked(run: Run) -> Iterator[None]:
         yield
     finally:
         run._lock.release()
-
-
-def update(run: Run, **entries: Any) -> None:
-    write_json(run.path / record.FILE, run.info | entries)
 
 
 def register(run: Run, **parts: Any) -> None:

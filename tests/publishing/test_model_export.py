@@ -14,9 +14,9 @@ from kit.publishing.export import reload
 from kit.publishing.export.weights import verify
 from kit.runs import checkpoints
 from kit.runs.files import write_json
-from kit.runs.folder import update
 from kit.types import KitError
 from tests.hub.scripted_run import add_steps, text_run
+from tests.runs.editing import update
 
 
 @pytest.fixture

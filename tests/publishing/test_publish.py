@@ -21,9 +21,9 @@ from kit.publishing.export.weights import Check
 from kit.publishing.facts import facts_of
 from kit.publishing.recipe import recipe_of
 from kit.runs.files import write_json
-from kit.runs.folder import update
 from kit.types import KitError
 from tests.hub.scripted_run import add_steps, text_run
+from tests.runs.editing import update
 
 SPACE = "tester/demo"
 

@@ -13,11 +13,11 @@ from huggingface_hub import SpaceCard
 from playwright.sync_api import expect
 
 import kit
-from kit.runs.folder import update
 from kit.types import KitError
 from tests.hub.browser import PHONE, browser, overflows  # noqa: F401
 from tests.hub.scripted_run import HOSTILE
 from tests.publishing.test_model_export import reload_here, run  # noqa: F401
+from tests.runs.editing import update
 
 # ruff: noqa: F811
 SPACE = "tester/live"

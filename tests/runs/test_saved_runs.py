@@ -1,6 +1,6 @@
 """Runs that earlier releases saved open whole and train on.
 
-The folders in saved/format-1 were written by release 0.1.0, from inside saved/, with
+Release 0.1.0 wrote saved/format-1. Each run was made from inside saved/, with
 
     python -m kit train --model /tmp/tiny-model --backend transformers --lora-rank 1 --steps 2
         --groups 2 --group-size 2 --warmup-steps 0 --warm-start-steps 1 --warm-start-batch 1
@@ -16,12 +16,13 @@ import pytest
 
 import kit
 from kit.runs import checkpoints, stages
+from tests.runs.editing import update
 
 SAVED = Path(__file__).with_name("saved")
 RUNS = {"data": "--task sums.csv --reward mine.py:varied", "game": "--task mine.py:Game"}
 
 
-@pytest.mark.parametrize("folder", ["format-1/data"])
+@pytest.mark.parametrize("folder", ["format-1/data", "format-2/data"])
 def test_a_saved_run_opens_whole(folder):
     run = kit.Run(SAVED / folder)
     assert (run.config.steps, run.config.group_size, run.record.model.lora_rank) == (2, 2, 1)
@@ -33,13 +34,13 @@ def test_a_saved_run_opens_whole(folder):
     assert stages.reached(run.path, "sft") and checkpoints.damage(run.path / "adapter") is None
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_saved_run_trains_on_with_no_change_reported(name, command, tmp_path, tiny_model):
+@pytest.mark.parametrize("folder", ["format-1/data", "format-1/game", "format-2/data"])
+def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path, tiny_model):
     shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True)
-    run = kit.Run(f"format-1/{name}")
-    before, evaluated = run.metrics(), run.evaluations()["policies"]
-    record = run.path / "run.json"
-    record.write_text(record.read_text().replace("/tmp/tiny-model", str(tmp_path / "gone")))
+    run = kit.Run(folder)
+    # The model isn't among the fixtures, and one built here needn't match it to the byte.
+    update(run, model=run.info["model"] | {"name": str(tmp_path / "gone"), "fingerprint": ""})
+    before, evaluated, name = run.metrics(), run.evaluations()["policies"], run.path.name
     assert "Give its new place with --model" in command("train", "--out", run.path)[0]
     arguments = f"{RUNS[name]} --out {run.path} --steps 3 --model {tiny_model}"
     code, output = command("train", *arguments.split())
