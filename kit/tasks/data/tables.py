@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kit.secrets import hub_token
 from kit.tasks.data import sheets
 from kit.tasks.data.json_files import read_json_file
 from kit.tasks.data.values import Record, check_bytes, check_rows, json_value
@@ -141,6 +142,7 @@ def _from_file(
 def _from_hub(name: str, subset: str | None, split: str | None) -> Table:
     import datasets
 
+    hub_token()  # This lets `datasets` see a Colab secret that was added after its first try.
     try:
         builder = datasets.load_dataset_builder(name, subset)
         # Most datasets declare their size, so one that is too big needn't be downloaded.
