@@ -75,6 +75,8 @@ def test_the_replay_opens_on_the_median_problem_and_steps_through_every_stage(
     assert scores[int(opened)] == sorted(scores)[len(scores) // 2]
     worst = scores.index(min(scores))
     page.get_by_role("button", name="worst").click()
+    critique = page.locator("#note").inner_text().removeprefix("At the start: ")
+    assert critique and critique in run.episodes("grpo")[worst]["turns"][0]["prompt"]
     for step in (0, 1, 2):
         page.locator("#turn").fill(str(step))
         for stage in ("base", "sft", "grpo"):

@@ -8,6 +8,7 @@ from typing import Any
 
 from kit.publishing.facts import Facts
 from kit.publishing.formatting import data_url, number
+from kit.types import Task
 
 _LONGEST_TEXT = 6000
 
@@ -41,6 +42,7 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
     problems = [
         {
             "tag": tags.get(index),
+            "note": _critique(facts.task, row[0]),
             "episodes": {
                 stage: {
                     "score": number(episode["score"]),
@@ -58,6 +60,14 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
         "problems": problems,
         "pictures": [data_url(svg) for svg in pictures],
     }
+
+
+def _critique(task: Task | None, episode: Mapping[str, Any]) -> str:
+    """Ask a built-in task what was most wrong when an episode began."""
+    if task is None:
+        return ""
+    card = task.scorecard(task.start(task.problem("test", episode["level"], episode["index"])))
+    return f"At the start: {card.critique}" if card and card.critique else ""
 
 
 def _shortened(text: str) -> str:

@@ -54,7 +54,7 @@
     slider.value = longest;
     question.hidden = pictures.length > 0 || longest > 1;
     question.textContent = episodes[0].turns[0].prompt;
-    document.getElementById("note").textContent = /^Critic: .*/m.exec(question.textContent) ?? "";
+    document.getElementById("note").textContent = problem.note;
     slider.parentElement.hidden = !question.hidden;
     draw();
   }
