@@ -82,16 +82,17 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
     writer, variants = _best_writer(Writer(task, problems), list(options), rewards, sampling)
     replies = try_replies(task, problems, writer.probes(), sampling)
     policies = try_policies(writer, problems[:_FEW], sampling) if task.max_turns > 1 else []
+    every_shape = replies + variants
 
     findings: list[Finding] = []
     marks: list[Marks] = []
     steady: list[Marks] = []
     for reward in rewards:
         try:
-            first, again = mark(reward, replies + policies + variants), mark(reward, replies)
+            first, again = mark(reward, every_shape + policies), mark(reward, replies)
         except RewardError as error:
             message = str(error).encode(errors="replace").decode()
-            findings += [*other_form(reward, replies + variants), Finding("broken", message, reward.name)]
+            findings += [*other_form(reward, every_shape), Finding("broken", message, reward.name)]
             continue
         marks.append(first)
         if reward.weight:
@@ -99,7 +100,7 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
             own = any(reward.function is other.function for other in task.rewards)
             same = list(rules.constant(first, own and not isinstance(task, QuestionTask)))
             if same and not noise:
-                findings += other_form(reward, replies + variants)
+                findings += other_form(reward, every_shape)
             findings += noise or same or unearned(first, writer.shape, options)
             steady += [] if noise else [first]
     findings += _compare(task, steady, policies, complete=len(marks) == len(rewards))

@@ -9,11 +9,11 @@ from fractions import Fraction
 _SCALES = {
     **{"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "crore": 10**7},
     **{"million": 10**6, "billion": 10**9, "trillion": 10**12},
-    **{"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "bn": 10**9},
+    **{"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "mil": 10**6, "mn": 10**6, "bn": 10**9},
     **{"百": 100, "千": 10**3, "万": 10**4, "億": 10**8, "亿": 10**8},
 }
 _SCALE_WORD = "(?i:dozen|hundred|thousand|lakh|crore|million|billion|trillion)"
-_SCALE = rf"(?:[ -]?(?:{_SCALE_WORD}s?|bn)\b|[kKMB]\b| ?[百千万億亿])"
+_SCALE = rf"(?:[ -]?(?:{_SCALE_WORD}s?|mil|mn|bn)\b|[kKMB]\b| ?[百千万億亿])"
 _NUMBER = re.compile(
     r"(?P<sign>-?)\+?[$€£¥₹]? ?(?:(?P<whole>\d+) (?=\d+/))?"
     r"(?P<top>-?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?)"
@@ -26,7 +26,7 @@ _UNITS = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, "
     "in inch inches, ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, "
     "lb pound, oz ounce, ml milliliter millilitre, l liter litre, s sec second, min minute, "
-    "h hr hour, day, week, month, year, ° degree, dollar, cent"
+    "h hr hour, day, week, month, year, ° degree, dollar, cent, percent"
 )
 _SYMBOLS = {name: names[0] for names in map(str.split, _UNITS.split(", ")) for name in names}
 
@@ -46,10 +46,15 @@ _QUALIFIED_AFTER = re.compile(
     r"|(?:third|fourth|fifth|tenth|hundredth|thousandth)s\b|is(?: not|n't| wrong| incorrect))"
 )
 
+# Other short runs of letters that touch a number are variables, as in `5xy`.
+_SHORT_UNITS = (
+    "[ckm][mgl]|[kmgt]b|k?hz|kwh?|lbs?|oz|ft|in|yds?|mi|[mk]ph|rpm|[hy]rs?|min|sec|ms|day|deg"
+    "|mol|cal|usd|eur|[ap]m|st|nd|rd|th"
+)
 # Whatever is left of a sentence without its words and its units is formulas.
 _WORD = re.compile(
     rf"(?P<kept>\\[A-Za-z]+|\b(?:sqrt|pi|log|ln|sin|cos|tan)\b|(?<=\d){_SCALE}+)"
-    r"|(?:(?<=\d)[/-]?(?:[A-Za-z]{3,}|[ckm][mglL]|lb|oz|ft|in|hr|[ap]m|st|nd|rd|th)\b"
+    rf"|(?:(?<=\d)(?:[/-]?[A-Za-z]{{4,}}|[/-][A-Za-z]{{3}}|[/-]?(?i:{_SHORT_UNITS}))\b"
     r"|(?:(?<=\d) ?|(?<=°))[mgshlLACFJKNVW]\b"
     r"|(?<![A-Za-z\d])(?:[A-Za-z]+['’][a-z]+|[A-Za-z]{2,}|[aAI](?= [A-Za-z]{2}| \d)))"
     r"(?:\^\{?[23]\}?)?(?:/[A-Za-z]+(?:\^\{?2\}?)?)?"
@@ -83,7 +88,7 @@ def number(text: str) -> Fraction | None:
         return None
     value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
     value += int(match["whole"] or 0)
-    for scale in re.findall(rf"{_SCALE_WORD}|bn|[^\Ws]", match["scales"]):
+    for scale in re.findall(rf"{_SCALE_WORD}|mil|mn|bn|[^\Ws]", match["scales"]):
         value *= _SCALES.get(scale) or _SCALES[scale.lower()]
     return -value if match["sign"] else value
 
@@ -129,6 +134,7 @@ def final_formula(text: str, marked: bool) -> str | None:
     `marked` says that the text is what a reply marked as its answer, so all of it counts.
     """
     text = re.sub(r"<<[^<>]*>>|</?\w+>|\\[][()]|[$€£¥₹]", "", plain_maths(text))
+    text = re.sub(r"(?<![\w)])–(?=\d)", "-", text)  # a dash typed for a minus sign
     text = re.sub(r"[-=]>|≈|\\approx", "=", text)
     text = text.replace("!=", "≠").replace("<=", "≤").replace(">=", "≥")
     text = re.sub(r"(?i)(?<!\d )\b(?:minus|negative) (?=\d)" + r"|^- (?=\d)" * marked, "-", text)

@@ -13,8 +13,9 @@ CASES = [
         "5",
         r"5 apples|It's 5!|€5|5kg|5 m|5 km/h|$5/hour|5 cm²|\boxed{5\text{ cm}^2}|\boxed{5^\circ}"
         r"|x = 5|(5)|**5**|B) 5|5 ✅|about 5|the 5th|It is 5, not 6.|<final>5</final>|\(5\)|5°C"
+        r"|5mph|5GB|$5/day"
         r"|Those who did not come number 5.|\boxed{\sqrt{25}}|2+3=<<2+3=5>>5|- 5|A 5-year plan",
-        r"5 million|The answer is 5 million.|\boxed{5\text{ million}}|5k|5万|5 dozen|\boxed{5x}|5xy"
+        r"5 million|The answer is 5 million.|\boxed{5\text{ million}}|5k|5万|5 mil|–5|5abc|5 dozen|\boxed{5x}|5xy"
         r"|5 x|\boxed{x^5}|x+5|f(5)|x_5|\boxed{5\pi}|5π|√5|5²|5½|\boxed{5!}|5 + 5|2+3|x > 5|x != 5"
         r"|\boxed{x \neq 5}|not 5|The answer is not 5.|It isn't 5.|It cannot be 5.|5 is wrong"
         r"|It is not \boxed{5}.|I don't think the answer is 5.|anything but 5|more than 5|5 or more"
@@ -26,7 +27,7 @@ CASES = [
     ("1.5", r"1½|1 1/2|\boxed{1\frac{1}{2}}", "11/2"),
     ("-0.5", r"-\frac{1}{2}|\frac{-1}{2}|negative 0.5|-$0.50", "0.5"),
     ("50%", "50|0.5|50 percent", "0.5%|5000"),
-    ("5 kg", r"5|5kg|It weighs 5 kilograms.|\boxed{5.0\text{ kg}}", "5 g|6 kg|not 5 kg"),
+    ("5 kg", r"5|5kg|It weighs 5 kilograms.|\boxed{5.0\text{ kg}}", "5 g|5 percent|6 kg|not 5 kg"),
     ("10²", "100|10^2", "102"),
     ("yes", "Yes!|**Yes!**|Yes, it is.", "No!|not yes|Yes or no|Yes, or maybe no.|Yes?|Yesterday"),
     (
