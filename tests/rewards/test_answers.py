@@ -15,11 +15,12 @@ CASES = [
         r"|x = 5|(5)|**5**|B) 5|5 ✅|about 5|the 5th|It is 5, not 6.|<final>5</final>|\(5\)|5°C"
         r"|5mph|5GB|$5/day"
         r"|Those who did not come number 5.|\boxed{\sqrt{25}}|2+3=<<2+3=5>>5|- 5|A 5-year plan",
-        r"5 million|The answer is 5 million.|\boxed{5\text{ million}}|5k|5万|5 mil|–5|5abc|5 dozen|\boxed{5x}|5xy"
+        r"5 million|The answer is 5 million.|\boxed{5\text{ million}}|5k|5万|5 dozen|\boxed{5x}|5xy"
         r"|5 x|\boxed{x^5}|x+5|f(5)|x_5|\boxed{5\pi}|5π|√5|5²|5½|\boxed{5!}|5 + 5|2+3|x > 5|x != 5"
         r"|\boxed{x \neq 5}|not 5|The answer is not 5.|It isn't 5.|It cannot be 5.|5 is wrong"
         r"|It is not \boxed{5}.|I don't think the answer is 5.|anything but 5|more than 5|5 or more"
-        r"|5 or six|four or 5|\boxed{5} or 6|5+|minus 5|\boxed{- 5}|5 squared|5 and a half|±5",
+        r"|5 or six|four or 5|\boxed{5} or 6|5+|minus 5|\boxed{- 5}|5 squared|5 and a half|±5"
+        r"|5 mil|–5|5abc",
     ),
     ("5000000", r"5 million|$5M|\boxed{5 \times 10^6}|5e6|500万", "5|5 billion"),
     ("0.5", r"½|\boxed{\frac12}|\dfrac{1}{2}|50%|.5", "¼|1½|5%|-½"),
