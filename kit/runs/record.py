@@ -58,7 +58,7 @@ class RewardRecord(_Part):
     """A reward. Running `code` and then `expression` makes it again, where they aren't empty."""
 
     name: str
-    weight: float = 1.0
+    weight: int | float = 1.0
     task: str | None = ""  # the part of a mixture that it scores; None if that wasn't recorded
     expression: str = ""
     code: str = ""
@@ -67,7 +67,7 @@ class RewardRecord(_Part):
 class TeacherRecord(_Part):
     source: str
     mode: str = "distill"
-    weight: float = 1.0
+    weight: int | float = 1.0
     fade: int = 0
     task: str = ""
     floor: float | None = None

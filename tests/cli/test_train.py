@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +101,12 @@ def test_the_benchmark_gives_each_trainer_the_same_work():
     assert theirs["kit_speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
     assert ours["tokens_per_second"] == pytest.approx(40 / ours["seconds"])
     assert ours["peak_gb"] > 0 and row["floor_seconds"] > 0
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_behind_the_output_gets_one_line():
+    data = Path(__file__).parents[1] / "runs" / "saved" / "sums.csv"
+    with open("/dev/full", "w") as full:
+        arguments = [sys.executable, "-m", "kit", "data", data, "--json"]
+        done = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "Error: No space left on device\n")
