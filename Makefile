@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint requirements.lock
 
-.PHONY: smoke test lint colab
+.PHONY: smoke test lint colab lock
 
 # The main job. Pass options as in: make smoke ARGS="--seed 1 --out runs/seed1"
 smoke: .venv/.kit
@@ -18,16 +19,24 @@ lint: .venv/.dev
 
 # Notebooks to upload to Colab. Writing them needs none of the training libraries.
 colab: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet typer
+	$(INSTALL) --quiet packaging pydantic typer wheel
 	$(BIN)/python -m kit notebooks --standalone for-colab
+
+# Renews requirements.lock with the newest versions that requirements.txt allows.
+# With ARGS= it moves only the versions that must move.
+lock: ARGS = --upgrade
+lock: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --python-version 3.11 --quiet \
+		--no-annotate --custom-compile-command "make lock" --output-file requirements.lock $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.kit: requirements.txt pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+.venv/.kit: requirements.lock requirements.txt pyproject.toml | $(BIN)/python
+	$(INSTALL) -e .
 	touch $@
 
-.venv/.dev: requirements.txt pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
+.venv/.dev: requirements.lock requirements.txt pyproject.toml | $(BIN)/python
+	$(INSTALL) -e ".[dev]"
 	touch $@ .venv/.kit
