@@ -16,7 +16,7 @@ from kit.evaluation.measure import plan_of
 from kit.evaluation.record import evaluate_policy, evaluate_stage
 from kit.evaluation.results import Evaluation
 from kit.lifecycle.hold import check_order, hold, stopping_quietly
-from kit.lifecycle.reload import load_for
+from kit.model.load import load_as_before
 from kit.rewards.scoring import as_rewards
 from kit.runs import stages
 from kit.runs.folder import Run
@@ -26,7 +26,7 @@ from kit.types import KitError, Policy, Reward, Task, Teacher
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
-    from kit.train.teaching import Faculty
+    from kit.train.teachers import Teachers
 
 Rewards = Iterable[Reward | Callable[..., Any]]
 TeacherList = Iterable[Teacher | str | os.PathLike[str]]
@@ -119,7 +119,7 @@ def train(
 ) -> LoraPolicy:
     """Load the model and run every stage, as the `train` command does."""
     paid = _rewards_for(task, rewards)
-    policy = load_for(run, model, **loading)
+    policy = load_as_before(run, model, **loading)
     taught = _teachers_for(policy, task, teachers)
     _say(f"Training {policy} on {policy.loaded.hardware.name}.")
 
@@ -153,12 +153,12 @@ def _rewards_for(task: Task, rewards: Rewards | None) -> list[Reward]:
     return chosen
 
 
-def _teachers_for(policy: LoraPolicy, task: Task, teachers: TeacherList) -> Faculty:
-    from kit.train.teaching import Faculty
+def _teachers_for(policy: LoraPolicy, task: Task, teachers: TeacherList) -> Teachers:
+    from kit.train.teachers import Teachers
 
     if isinstance(teachers, str) or not isinstance(teachers, Iterable):
         raise KitError('Give the teachers as a list, such as teachers=["runs/small"].')
-    return Faculty([t if isinstance(t, Teacher) else Teacher(t) for t in teachers], policy, task)
+    return Teachers([t if isinstance(t, Teacher) else Teacher(t) for t in teachers], policy, task)
 
 
 def _evaluated(run: Run) -> set[str]:

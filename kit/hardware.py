@@ -7,7 +7,7 @@ import platform
 import sys
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Literal
+from typing import ClassVar, Literal
 
 import psutil
 
@@ -17,6 +17,8 @@ GIB = 2**30
 LIBRARIES = (
     "torch",
     "unsloth",
+    "unsloth_zoo",
+    "accelerate",
     "trl",
     "transformers",
     "peft",
@@ -37,6 +39,7 @@ class Hardware:
     name: str
     memory_gb: float
     capability: tuple[int, int] | None = None
+    default_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"  # seen to learn
 
     @property
     def gpu(self) -> bool:
@@ -50,10 +53,14 @@ class Hardware:
         return "bf16" if self.capability >= (8, 0) else "fp16"
 
     @property
-    def default_model(self) -> str:
-        if self.gpu:
-            return "unsloth/Qwen2.5-0.5B-Instruct"
-        return "HuggingFaceTB/SmolLM2-135M-Instruct"
+    def precisions(self) -> tuple[Precision, ...]:
+        """Every precision that the machine computes in at full speed, its usual one first."""
+        usual_first: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
+        return usual_first[usual_first.index(self.precision) :]
+
+    def can_spare(self, size: int) -> bool:
+        """Whether this many bytes can go to speed, and leave enough to train in."""
+        return size <= 0.3 * self.memory_gb * GIB
 
     def needs_4bit(self, parameters: int) -> bool:
         """Whether whole weights would leave too little memory to train in."""

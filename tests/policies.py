@@ -6,14 +6,21 @@ import kit
 from tests import tiny
 
 WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SCALED = {"rope_theta": 1e3, "factor": 8.0, "original_max_position_embeddings": 256}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
+YARN = {"rope_type": "yarn", **SCALED}
+BY_LAYER = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e2},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+}
 ARCHITECTURES = {
-    "llama": {"attention_bias": True},
+    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     "qwen2": {"use_sliding_window": True, "tie_word_embeddings": True, **WINDOWED},
-    "qwen3": {"use_sliding_window": True, **WINDOWED},
+    "qwen3": {"use_sliding_window": True, "rope_parameters": YARN, **WINDOWED},
     "mistral": {"sliding_window": 5},
     "gemma": {},
     "gemma2": {"final_logit_softcapping": 3.0, "query_pre_attn_scalar": 16, **WINDOWED},
-    "gemma3_text": {"query_pre_attn_scalar": 16, **WINDOWED},
+    "gemma3_text": {"query_pre_attn_scalar": 16, "rope_parameters": BY_LAYER, **WINDOWED},
 }
 
 
@@ -33,6 +40,19 @@ def nudged(loaded):
     return loaded
 
 
+def plain_engine(model):
+    from kit.model.plain import PlainEngine
+
+    return PlainEngine(model, model.get_input_embeddings().weight.dtype, pad=0)
+
+
+def on_the_plain_path(policy):
+    from kit.model.policy import LoraPolicy
+
+    engine = plain_engine(policy.model)
+    return LoraPolicy(policy.model, policy.chat, policy.loaded, engine, policy.budget)
+
+
 @pytest.fixture
 def policy(tiny_model):
     return load(tiny_model)
@@ -41,5 +61,15 @@ def policy(tiny_model):
 @pytest.fixture(scope="session", params=ARCHITECTURES)
 def architecture(request, tiny_model, tmp_path_factory):
     """The folder of a tiny model of each kind that the fast path serves."""
+    import torch
+    from safetensors.torch import load_file, save
+
     folder = tmp_path_factory.mktemp(request.param)
-    return tiny.build(folder, request.param, tiny_model, **ARCHITECTURES[request.param])
+    tiny.build(folder, request.param, tiny_model, **ARCHITECTURES[request.param])
+    # A new model's norms and biases are all alike, which would hide a mix-up between them.
+    weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for weight in weights.values():
+        if weight.ndim == 1:
+            weight += 0.2 * torch.randn(weight.shape, generator=generator)
+    (folder / "model.safetensors").write_bytes(save(weights, {"format": "pt"}))
+    return folder

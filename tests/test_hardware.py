@@ -24,7 +24,6 @@ THREE_BILLION = (int(5.75 * GIB), 36 * (8 * 2048 + 4 * 11008) * 3)
 )
 def test_precision_and_batch_follow_the_card(card, precision, small, large):
     assert card.precision == precision
-    assert card.default_model == "unsloth/Qwen2.5-0.5B-Instruct"
     for (weights, token), tokens in ((HALF_BILLION, small), (THREE_BILLION, large)):
         assert card.batch_tokens(weights, token) == tokens
         assert weights + tokens * token < 0.75 * card.memory_gb * GIB

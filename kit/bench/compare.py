@@ -16,14 +16,10 @@ from kit.hardware import Hardware, default_backend
 
 def contenders(hardware: Hardware) -> dict[str, tuple[bool, str]]:
     """Map each name to whether it is the kit's trainer, and its back end."""
+    found = {"kit": (True, default_backend()), "trl": (False, "transformers")}
     if hardware.gpu and default_backend() == "unsloth":
-        return {
-            "kit": (True, "unsloth"),
-            "kit, transformers": (True, "transformers"),
-            "trl": (False, "transformers"),
-            "unsloth": (False, "unsloth"),
-        }
-    return {"kit": (True, "transformers"), "trl": (False, "transformers")}
+        found["unsloth"] = (False, "unsloth")
+    return found
 
 
 def race(
@@ -64,5 +60,11 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
             lines.append(
                 f"  {name:18}{r['seconds']:8.2f}{ratio:>9}{r['peak_gb']:9.2f}"
                 f"{r['tokens_per_second']:10.1f}{r['times_floor']:7.1f}x"
+            )
+        if "engine" in (own := row["trainers"]["kit"]):
+            lines.append(
+                f"  For each token, the kit's {own['engine']} dispatches "
+                f"{own['operations_per_token']:.0f} operations. Waits for the device: "
+                f"{own['waits_per_token']:g}."
             )
     return "\n".join(lines)

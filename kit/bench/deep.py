@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,13 @@ from kit.rollout import messages_of
 from kit.runs.folder import Run, register
 from kit.types import Query, Sampling
 
-CHECKS = ("load", "sample", "step", "fast = plain", "reload")
+CHECKS = ("load", "fast = plain", "sample", "step", "reload")
+_MODELS = {"Llama": "random-small", "Qwen2": "random-small-qwen2"}
 
 
 def variants(hardware: Hardware) -> list[tuple[str, bool]]:
     """Return each precision that the hardware has, and 4 bits at its usual one."""
-    precisions = {"fp32": ["fp32"], "fp16": ["fp16"], "bf16": ["bf16", "fp16"]}[hardware.precision]
+    precisions = hardware.precisions[:-1] or hardware.precisions  # fp32 only on a CPU
     return [*((precision, False) for precision in precisions), (hardware.precision, True)]
 
 
@@ -37,15 +38,15 @@ def _require(condition: bool, problem: str) -> None:
 
 def _checks(model: str, backend: str, precision: str, in_4bit: bool, folder: Path) -> Iterator[str]:
     """Yield a short result for each of CHECKS, or raise."""
-    import torch
-
     from kit.model import adapter
-    from kit.model.score import plain_log_probs
     from kit.train.grpo import grpo
+    from kit.train.teachers import Teachers
     from kit.train.warm_start import warm_start
 
     policy = load_model(model, backend=backend, precision=precision, load_in_4bit=in_4bit)
     yield "ok"
+    _require(not policy.loaded.fallbacks, " ".join(policy.loaded.fallbacks))
+    yield "ok"  # loading has compared sampling, scoring and a gradient with the plain path's
 
     task = RandomWords(policy.tokenizer, Workload(2, 24, 4, 6))
     queries = [Query(messages_of(task.start(task.problem("train", 0, i))), i) for i in range(2)]
@@ -63,7 +64,7 @@ def _checks(model: str, backend: str, precision: str, in_4bit: bool, folder: Pat
     register(run)
     warm_start(policy, task, run, lambda: None)
     before = adapter.snapshot(policy.model)
-    grpo(policy, task, run, task.rewards, lambda: None, lambda: None)
+    grpo(policy, task, run, task.rewards, lambda: None, lambda: None, Teachers([], policy, task))
     after = adapter.snapshot(policy.model)
     _require(
         any(not after[name].equal(before[name]) for name in after), "the adapter didn't change"
@@ -72,41 +73,24 @@ def _checks(model: str, backend: str, precision: str, in_4bit: bool, folder: Pat
     _require(float(kl) < 1e-2, f"the first step's KL to the warm start is {kl}")
     yield "ok"
 
-    pairs = [(reply.prompt_ids, reply.ids) for reply in replies]
-    with torch.no_grad():
-        trained = plain_log_probs(policy.model, pairs, 1.0)
-    if policy.loaded.rewritten:
-        # Unsloth decodes with its own kernels: its likeliest tokens must be likely in training.
-        greedy = policy.sample(queries, 1, Sampling(6, temperature=0))
-        with torch.no_grad():
-            chosen = plain_log_probs(policy.model, [(g.prompt_ids, g.ids) for (g,) in greedy], 1.0)
-        _require(bool(chosen.mean() > trained.mean()), "decoding disagrees with the forward pass")
-        yield "decoding ok"
-    else:
-        _require(policy.engine is not None, "the fast path was refused for this model")
-        with torch.no_grad():
-            gap = float((policy.log_probs(pairs) - trained).abs().max())
-        _require(gap <= policy.tolerance, f"log-probs differ by {gap:.1e}")
-        yield f"{gap:.0e}"
-
     adapter.assign(policy.model, adapter.fresh(policy.model, 0))
-    with torch.no_grad(), policy.stage(run, "grpo"):
-        gap = float((plain_log_probs(policy.model, pairs, 1.0) - trained).abs().max())
-    _require(math.isclose(gap, 0, abs_tol=1e-3), f"reloaded log-probs differ by {gap:.1e}")
+    with policy.stage(run, "grpo"):
+        reloaded = adapter.snapshot(policy.model)
+    _require(all(reloaded[name].equal(after[name]) for name in after), "the saved adapter differs")
     yield "ok"
 
 
-def try_backend(backend: str, model: str, scratch: str, kinds: list[Any]) -> list[dict[str, Any]]:
+def try_backend(
+    backend: str, models: dict[str, str], scratch: str, kinds: list[Any]
+) -> list[dict[str, Any]]:
     choose(backend)
-    from accelerate.state import AcceleratorState
-
     rows = []
-    for precision, in_4bit in kinds:
+    for (family, model), (precision, in_4bit) in product(models.items(), kinds):
         label, start = "4-bit" if in_4bit else precision, time.monotonic()
-        row: dict[str, Any] = {"backend": backend, "precision": label, "checks": [], "ok": True}
-        AcceleratorState._reset_state(True)  # it remembers the last trainer's precision
+        row: dict[str, Any] = {"backend": backend, "model": family, "precision": label}
+        row |= {"checks": [], "ok": True}
         try:
-            name, folder = resolve(model, Path(scratch)), Path(scratch) / f"{backend}-{label}"
+            name, folder = resolve(model, Path(scratch)), Path(tempfile.mkdtemp(dir=scratch))
             for result in _checks(name, backend, precision, in_4bit, folder):
                 row["checks"].append(result)
         except Exception as error:  # the report is the place for it
@@ -118,28 +102,29 @@ def try_backend(backend: str, model: str, scratch: str, kinds: list[Any]) -> lis
 def prove(hardware: Hardware, model: str | None) -> list[dict[str, Any]]:
     rows = []
     backends = BACKENDS if default_backend() == "unsloth" else ("transformers",)
+    failed = {"model": "any", "precision": "any", "checks": [], "ok": False, "seconds": 0}
     with tempfile.TemporaryDirectory() as scratch:
-        common = {"model": model or "random-small", "scratch": scratch, "kinds": variants(hardware)}
+        models = {model: model} if model else _MODELS
+        common = {"models": models, "scratch": scratch, "kinds": variants(hardware)}
         for backend in tqdm(backends, desc="Checking", unit="back end"):
             found = call("kit.bench.deep:try_backend", backend=backend, **common)
-            failed = {
-                "backend": backend,
-                "precision": "any",
-                "checks": [],
-                "ok": False,
-                "seconds": 0,
-            }
-            rows += found if isinstance(found, list) else [failed | found]
+            rows += found if isinstance(found, list) else [{"backend": backend} | failed | found]
     return rows
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
     """Return Markdown, to paste into a bug report."""
-    cells = [["back end", "precision", *CHECKS, "seconds"], ["---"] * (len(CHECKS) + 3)]
+    cells = [["back end", "model", "precision", *CHECKS, "seconds"], ["---"] * (len(CHECKS) + 4)]
     for row in rows:
         results = [*row["checks"], "FAILED", *["-"] * len(CHECKS)][: len(CHECKS)]
-        cells.append([row["backend"], row["precision"], *results, f"{row['seconds']:.0f}"])
+        cells.append(
+            [row["backend"], row["model"], row["precision"], *results, f"{row['seconds']:.0f}"]
+        )
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells]
-    errors = [f"\n{r['backend']}, {r['precision']}: {r['error']}" for r in rows if not r["ok"]]
+    errors = [
+        f"\n{r['backend']}, {r['model']}, {r['precision']}: {r['error']}"
+        for r in rows
+        if not r["ok"]
+    ]
     return "\n".join(lines + errors)

@@ -5,6 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+_SMALL = {
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "random-135m": {  # SmolLM2-135M
         "model_type": "llama",
@@ -24,15 +32,8 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 14,
         "num_key_value_heads": 2,
     },
-    "random-small": {
-        "model_type": "llama",
-        "vocab_size": 1024,
-        "hidden_size": 256,
-        "intermediate_size": 512,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    },
+    "random-small": {"model_type": "llama", **_SMALL},
+    "random-small-qwen2": {"model_type": "qwen2", **_SMALL},
 }
 
 # Adds no tokens, so that a prompt is exactly as long as asked and shares nothing with another.

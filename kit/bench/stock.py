@@ -42,13 +42,15 @@ def stock_trainer(
     **settings: Any,
 ) -> Any:
     """Generate a whole step's replies in one batch, and accumulate over `rows_at_once` rows."""
-    if not policy.loaded.hardware.gpu:
+    if not (gpu := policy.loaded.hardware.gpu):
         trl.trainer.utils._ChunkedLogProbFunction = _TorchLogProbs
     parts = config.groups * config.group_size // rows_at_once
     settings |= {
         "per_device_train_batch_size": rows_at_once,
         "gradient_accumulation_steps": parts,
         "steps_per_generation": parts,
+        "fp16": gpu and policy.loaded.precision == "fp16",
+        "bf16": gpu and policy.loaded.precision == "bf16",
     }
     base = arguments.for_grpo(config, policy.loaded, config.max_new_tokens)
     trainer = trl.GRPOTrainer(

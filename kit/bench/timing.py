@@ -18,27 +18,32 @@ from kit.model.load import load_model
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
 
+_STOCK_TOKENS = 3840  # in one of stock TRL's backward passes on a CPU
+
 
 def _trainer(own: bool, policy: LoraPolicy, config: Config, work: Workload) -> Any:
     task = RandomWords(policy.tokenizer, work)
     if own:
+        from kit.model import adapter
         from kit.train.experience import Experience
-        from kit.train.trainers import Trainer
+        from kit.train.step import GrpoStep
+        from kit.train.teachers import Teachers
+        from kit.train.trl import Trainer
 
         policy.chat.stop = frozenset()  # every reply runs to the limit, as it does for the others
         experience = Experience(policy, task, task.rewards, config)
-
-        def draw(trainer: Any) -> Any:
-            return experience.draw(trainer.state.global_step), experience.metrics()
-
-        return Trainer(policy, config, draw, work.reply_tokens)
+        reference, teachers = adapter.snapshot(policy.model), Teachers([], policy, task)
+        step = GrpoStep(policy, config, experience, reference, teachers)
+        return Trainer(policy, config, step, work.reply_tokens)
     from kit.bench.stock import stock_trainer
 
     problems = [task.problem("train", 0, i) for i in range(config.steps * work.prompts)]
-    # The largest even split that holds as many tokens as the kit allows itself, or a little more.
+    # The largest even split that holds _STOCK_TOKENS, or on a GPU 1.5 times the kit's limit.
     rows, length = work.prompts * work.replies, work.prompt_tokens + work.reply_tokens
-    sizes = [n for n in range(1, rows + 1) if rows % n == 0]
-    at_once = max([n for n in sizes if n * length <= 1.5 * policy.budget.tokens], default=1)
+    most = 1.5 * policy.budget.tokens if policy.loaded.hardware.gpu else _STOCK_TOKENS
+    at_once = max(
+        (n for n in range(1, rows + 1) if rows % n == 0 and n * length <= most), default=1
+    )
     prompts = [task.start(problem).prompt() for problem in problems]
     exact = {"min_new_tokens": work.reply_tokens}
     return stock_trainer(policy, config, prompts, noise, at_once, generation_kwargs=exact)
@@ -56,7 +61,7 @@ def _flops(policy: LoraPolicy) -> float:
     """Return this machine's best rate on a large product in the model's precision."""
     import torch
 
-    from kit.model.products import project
+    from kit.model.linear import linear
 
     size = 8192 if policy.loaded.hardware.gpu else 1536
     like = policy.model.get_input_embeddings().weight
@@ -64,14 +69,14 @@ def _flops(policy: LoraPolicy) -> float:
     seconds = []
     for _ in range(6):
         start = _now()
-        project(matrix, matrix)
+        linear(matrix, matrix)
         seconds.append(_now() - start)
     return 2 * size**3 / min(seconds)
 
 
 def time_steps(
     own: bool, backend: str, model: str, scratch: str, work: list[int], steps: int
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Take one step to warm up, then `steps` timed ones."""
     choose(backend)
     import torch
@@ -99,7 +104,14 @@ def time_steps(
     on_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if policy.loaded.hardware.gpu else on_cpu
     last = [row for row in trainer.state.log_history if "completions/mean_length" in row][-1]
-    return {
+    counts = {}
+    if own:
+        from kit.bench.operations import per_token
+
+        prompts = [tuple(range(300 + i, 308 + i)) for i in range(shape.prompts)]
+        counts = per_token(policy, [(p, seed) for p in prompts for seed in range(shape.replies)])
+    return counts | {
+        "engine": policy.engine.name if own else "its own",
         "seconds": median(after - before for before, after in pairwise(ends)),
         "peak_gb": peak / 2**30,
         "reply_tokens": last["completions/mean_length"],

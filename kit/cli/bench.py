@@ -21,7 +21,7 @@ def bench(
         Option(help="PROMPTS,TOKENS,REPLIES,TOKENS, in place of the standard three. Repeatable."),
     ] = None,
     alone: Annotated[bool, Option(help="Time the kit without its rivals.")] = False,
-    steps: Annotated[int, Option(min=1, help="Timed steps, after one to warm up.")] = 2,
+    steps: Annotated[int, Option(min=1, help="Timed steps, after one to warm up.")] = 3,
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Time whole GRPO steps beside stock TRL, and on a GPU beside Unsloth's trainer."""

@@ -33,7 +33,8 @@ def eval(
     """Evaluate each stage of a run on held-out problems, and compare them."""
     from kit import api
     from kit.evaluation.results import Comparison, read_policies
-    from kit.lifecycle.reload import load_for, task_for
+    from kit.lifecycle.reload import task_for
+    from kit.model.load import load_as_before
     from kit.rewards.source import load_reward
     from kit.runs import stages
     from kit.runs.folder import existing
@@ -44,7 +45,7 @@ def eval(
     episodes = opened.config.eval_episodes or Config().eval_episodes
     opened.config = configure(opened.config, **{"eval_episodes": episodes} | given(settings))
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        policy, loaded = load_for(opened, model, backend=backend), task_for(opened, task)
+        policy, loaded = load_as_before(opened, model, backend=backend), task_for(opened, task)
         rewards = [load_reward(name) for name in reward or ()]
         for stage in stages.STAGES:
             if stage == "base" or stages.reached(opened.path, stage):

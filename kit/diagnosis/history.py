@@ -94,7 +94,7 @@ def history(rows: Sequence[LogEntry], record: RunRecord | None = None) -> Histor
     scored = np.flatnonzero(np.isfinite(scores) & np.isfinite(all_steps))
     scored = scored[np.argsort(all_steps[scored], kind="stable")]
     verbs = {key[6:]: table.column(key)[0][kept] for key in table.keys if key.startswith("verbs/")}
-    # The fp16 loss scaler throws away a step that overflows. Only its reward still counts.
+    # A step whose gradient wasn't finite was thrown away. Only its reward still counts.
     skipped = np.array([str(row.get("skipped")).lower() == "true" for row in rows], dtype=bool)
     broken = {
         name: (given & np.isnan(values) & (~skipped | (name == "reward")))[kept]

@@ -130,8 +130,8 @@ def _notes(log: History) -> list[str]:
         notes.append("Not every row has a whole step number, so rows are counted from 1.")
     if log.skipped:
         notes.append(
-            f"The fp16 loss scaler skipped {log.skipped} of the steps, which left the weights as "
-            "they were. A few such steps are normal."
+            f"The trainer skipped {log.skipped} of the steps, whose gradients weren't finite. "
+            "Those left the weights as they were."
         )
     if not log.is_rl:
         return notes

@@ -1,46 +1,14 @@
-"""Loads the model and the task of a run as they were before, even if their files have moved."""
+"""Loads the task of a run as it was before, even if its file has moved."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kit import hardware
-from kit.model.load import load_model
-from kit.runs import changes
 from kit.runs.folder import Run
 from kit.tasks.load import DEFAULT_TASK, load_task, reload_task
 from kit.types import KitError, Task
-
-if TYPE_CHECKING:
-    from kit.model.policy import LoraPolicy
-
-_SUPPORTED = {"fp32": ["fp32"], "fp16": ["fp32", "fp16"], "bf16": ["fp32", "fp16", "bf16"]}
-
-
-def load_for(run: Run, model: str | None = None, **loading: Any) -> LoraPolicy:
-    """Load a run's base model as it was loaded before, apart from what is given here."""
-    saved, before = run.record.model, run.record.environment
-    if model and Path(model, "run.json").is_file():
-        raise KitError(
-            f"{model} is a run, and a new run starts from a whole model. Pass it as --teacher, or "
-            f"make it a model with `python -m kit publish {model} --merged`."
-        )
-    if not model and changes.is_lost(saved):
-        raise KitError(
-            f"The run's model was in {saved.name}, which is gone. Give its new place with --model."
-        )
-    kept = saved.model_dump(exclude={"name", "fingerprint"}) if saved.name else {}
-    if model and model != saved.name and not changes.is_lost(saved):
-        kept.pop("max_length", None)  # it may have been the old model's own limit
-    if before.backend:
-        kept["backend"] = before.backend
-    # Half precision gives way on a machine that lacks it, as when a job's run comes to a T4.
-    if before.precision in _SUPPORTED[hardware.detect().precision]:
-        kept["precision"] = before.precision
-    given = {name: value for name, value in loading.items() if value is not None}
-    return load_model(model or saved.name or None, **kept | given)
 
 
 def task_for(run: Run, name: str | None = None, **options: Any) -> Task:

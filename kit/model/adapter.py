@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,34 @@ def assign(model: Any, weights: Weights) -> None:
         parameter.copy_(weights[name])
 
 
+@contextmanager
+def swapped(model: Any, weights: Weights) -> Iterator[None]:
+    """Put other adapter weights in place for a while."""
+    own = snapshot(model)
+    try:
+        assign(model, weights)
+        yield
+    finally:
+        assign(model, own)
+
+
+def check_only_adapter_trains(model: Any) -> None:
+    """A run saves only the adapter, so what any other weight learned would be lost."""
+    others = [n for n, p in model.named_parameters() if p.requires_grad and ".lora_" not in n]
+    if others:
+        raise KitError(
+            f"{others[0]} isn't frozen, but the kit trains and saves only the LoRA adapter. Set "
+            "requires_grad back to False, or load the model again. For more room to learn, raise "
+            "lora_rank."
+        )
+
+
 def read(folder: Path) -> Weights:
     return safetensors.torch.load((folder / WEIGHTS).read_bytes())
 
 
-def files(model: Any, weights: Weights, base_name: str) -> dict[str, bytes]:
+def files(model: Any, base_name: str) -> dict[str, bytes]:
+    weights = snapshot(model)
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise KitError(
             "The adapter has non-finite weights, so it wasn't saved. Lower the learning rate and "

@@ -17,29 +17,33 @@ BACKENDS = ("unsloth", "transformers")
 _RESTART = "Restart Python (in Colab: Runtime > Restart session)"
 
 
-def rewritten() -> bool:
-    """Whether Unsloth's GPU code has taken over TRL's trainers and the model classes."""
-    return getattr(sys.modules.get("unsloth"), "DEVICE_TYPE", "cpu") != "cpu"
+# On import, torchao warns about its own enums and bitsandbytes about an unused kernel. On a GPU,
+# Unsloth prints a banner each time that any trainer starts.
+_NOISE = {
+    "torch.utils._pytree": "an Enum subclass",
+    "bitsandbytes.backends.cpu.ops": "gemm_4bit",
+    "transformers.trainer": "==((====))==",
+}
 
 
 def _matters(record: logging.LogRecord) -> bool:
-    return not any(text in record.getMessage() for text in ("an Enum subclass", "gemm_4bit"))
+    return _NOISE[record.name] not in record.getMessage()
 
 
 def choose(backend: str | None) -> str:
-    """Settle the back end, importing Unsloth if it is the one."""
-    backend = backend or default_backend()
+    """Settle the back end, importing Unsloth if it is the one. "auto" is the same as None."""
+    backend = backend if backend and backend != "auto" else default_backend()
     if backend not in BACKENDS:
-        raise KitError(f"There is no back end {backend!r}. Use {' or '.join(BACKENDS)}.")
-    # On import, torchao warns about its own enums, and bitsandbytes about an unused kernel.
-    for name in ("torch.utils._pytree", "bitsandbytes.backends.cpu.ops"):
+        raise KitError(f"There is no back end {backend!r}. Use auto, {' or '.join(BACKENDS)}.")
+    for name in _NOISE:
         logging.getLogger(name).addFilter(_matters)
+    os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")  # its request can stall for minutes
     if backend == "unsloth":
         unsloth()
-    elif rewritten():
+    elif getattr(sys.modules.get("unsloth"), "DEVICE_TYPE", "cpu") != "cpu":
         raise KitError(
-            "Unsloth has already rewritten TRL in this process, so the transformers back end "
-            f'can\'t run in it. {_RESTART}, and load with backend="transformers" first.'
+            "Unsloth has already patched Transformers' models in this process, so the transformers "
+            f'back end can\'t run in it. {_RESTART}, and load with backend="transformers" first.'
         )
     return backend
 
@@ -54,8 +58,6 @@ def unsloth() -> Any:
         )
     cache = os.path.expanduser("~/.cache/grpo-kit/unsloth")  # or it lands in the working folder
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", cache)
-    # Unsloth turns its CUDA-graph decoding on only for its own rollouts unless told to.
-    os.environ.setdefault("UNSLOTH_DECODE_CUDA_GRAPHS", "1")
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # its banner
             return importlib.import_module("unsloth")

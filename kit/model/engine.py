@@ -1,144 +1,130 @@
-"""Runs the model's own layers over a flat row of tokens, with the kit's attention in place."""
+"""The fast path: sampling and scoring in which whatever sequences share is computed once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
-from transformers import AttentionInterface
 
-from kit.model.products import lora_product, project
-from kit.model.tape import Tape
-from kit.model.tree import Tree, TreeAttention
-
-Attention = Callable[[int, Tensor, Tensor, Tensor, float, int | None], Tensor]
-
-# In these, tokens meet only in attention, and tests hold the fast path to the plain one.
-SERVED = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text")
-
-
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **kwargs: Any
-) -> tuple[Tensor, None]:
-    q = query.squeeze(0).unflatten(0, (key.shape[1], -1))
-    k, v = key.squeeze(0).to(value.dtype), value.squeeze(0)
-    attention: Attention = kwargs["kit_attention"]
-    window = kwargs.get("sliding_window")
-    output = attention(module.layer_idx, q.to(v.dtype), k, v, kwargs["scaling"], window)
-    return output.flatten(0, 1).transpose(0, 1)[None], None
-
-
-AttentionInterface.register("grpo_kit", _attend)
-
-
-def obstacle(config: Any) -> str | None:
-    """Say why the fast path can't serve a model."""
-    if config.model_type not in SERVED:
-        return f"it doesn't know the architecture `{config.model_type}`"
-    if any(kind in str(config.rope_parameters) for kind in ("dynamic", "longrope")):
-        return "this model's positions depend on the sequence length"
-    if getattr(config, "use_bidirectional_attention", False):
-        return "this model's attention isn't causal"
-    return None
+from kit.model import adapter, batching, score
+from kit.model.activations import ActivationCache
+from kit.model.attention import TreeAttention
+from kit.model.decoder import Decoder, Layer, Project, apply
+from kit.model.sample import Completion, Request, decode
+from kit.model.tree import Pair, Prefix, Tokens, Tree, inputs_of
+from kit.types import Sampling
 
 
 @dataclass(frozen=True)
-class Prefix:
-    """A tree that has been run: its last hidden states, and its keys and values by layer."""
+class Work:
+    """What sampling has computed that scoring, or a conversation's next turn, needn't redo.
 
-    tree: Tree
-    hidden: Tensor
-    cache: dict[int, tuple[Tensor, Tensor]]
-    tape: Tape | None = None  # of the replies that were drawn after it
+    It holds only for the adapter `weights` that it was computed with.
+    """
+
+    weights: Tensor
+    prompts: Prefix
+    replies: ActivationCache | None
+
+    @property
+    def has_graph(self) -> bool:
+        return self.prompts.hidden.requires_grad
+
+    def detached(self) -> Work:
+        prompts = self.prompts
+        cache = [layer.detach() for layer in prompts.cache]
+        return Work(self.weights, Prefix(prompts.tree, prompts.hidden.detach(), cache), None)
 
 
 class Engine:
-    def __init__(self, model: Any) -> None:
-        base = model.get_base_model()
-        self.config = base.config
-        self.decoder = base.model
-        self.head: Tensor = base.lm_head.weight
-        self.softcap: float | None = getattr(self.config, "final_logit_softcapping", None)
-        self.device = self.head.device
-        self._layers = [
-            layer
-            for layer in base.modules()
-            if type(layer) is LoraLinear and self.head.is_cpu and self.head.dtype == torch.float32
-        ]
-        self.records = bool(self._layers)  # only these layers can use a tape
-        self._tape: Tape | None = None
+    """With `merge`, LoRA is merged into an fp32 copy of the weights each time that it changes.
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """Put the fast layers in place. A checkpointed backward pass must be inside this too."""
-        before = self.config._attn_implementation
-        if before == "grpo_kit":
-            yield
-            return
-        try:
-            self.config._attn_implementation = "grpo_kit"
-            for number, layer in enumerate(self._layers):
-                a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-                weights = (layer.weight, a, b, layer.scaling["default"])
-                layer.forward = partial(self._linear, number, weights, layer.bias)
-            yield
-        finally:
-            self.config._attn_implementation = before
-            for layer in self._layers:
-                vars(layer).pop("forward", None)
+    Decoding then takes one product for each projection, and so does training in fp32.
+    """
 
-    def _linear(
+    name = "fast path"
+
+    def __init__(self, model: Any, dtype: torch.dtype, merge: bool) -> None:
+        self.decoder, self.merge = Decoder(model, dtype), merge
+        self._trains_merged = merge and dtype == torch.float32
+        self._parameters = list(adapter.parameters(model).values())
+        self._weights = torch.empty(0, device=self.decoder.device)
+        self._merged: list[Layer] = []
+
+    def batches(self, sequences: Sequence[Tokens], budget: int, extra: int = 0) -> Iterator[range]:
+        return batching.packed(sequences, budget, extra)
+
+    def generate(
         self,
-        number: int,
-        weights: tuple[Tensor, Tensor, Tensor, float],
-        bias: Tensor | None,
-        x: Tensor,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        stop: Collection[int],
+        earlier: Work | None = None,
+        graph_tokens: int = 0,
+    ) -> tuple[list[Completion], Work]:
+        """Draw a reply for each request. Prompts may extend those of `earlier` work.
+
+        If the prompts fit in `graph_tokens`, their autograd graph is kept for the update. If the
+        replies fit too, so are their activations.
+        """
+        weights = self._refresh()
+        past = earlier.prompts if earlier and earlier.weights is weights else None
+        tree = (past.tree.copy() if past else Tree()).add(prompt for prompt, _ in requests)
+        with torch.set_grad_enabled(len(tree) < graph_tokens):
+            prompts = self._run(tree, past)
+        most = len(requests) * sampling.max_new_tokens
+        fits = len(tree) + most <= graph_tokens
+        replies = ActivationCache(most) if fits and self._trains_merged else None
+        layers = self._layers(self.merge)
+        completions = decode(self.decoder, layers, prompts, requests, sampling, stop, replies)
+        return completions, Work(weights, prompts, replies)
+
+    def log_probs(
+        self,
+        pairs: Sequence[Pair],
+        temperature: float = 1.0,
+        work: Work | None = None,
+        checkpointing: bool = False,
     ) -> Tensor:
-        known = self._tape.play(number) if self._tape else None
-        y = lora_product(x.squeeze(0), *weights, known)
-        if self._tape and known is None:
-            self._tape.outputs[number].append(y)
-        return (y if bias is None else y + bias)[None]
+        """Return the log-probability of each reply token: [pairs, longest reply]."""
+        weights = self._refresh()
+        if work and not (work.has_graph and work.weights is weights):
+            work = None
+        past = work.prompts if work else None
+        tree = (past.tree.copy() if past else Tree()).add(map(inputs_of, pairs))
+        project: Project = apply
+        if work and work.replies:
+            project = work.replies.replay(pairs, tree, len(work.prompts.tree))
+        run = self._run(tree, past, project, checkpointing)
+        return score.log_probs(self.decoder, run, pairs, temperature)
 
-    @contextmanager
-    def taping(self, tape: Tape | None) -> Iterator[None]:
-        """Record the layers' outputs on a tape or, once it is cued, take them from it."""
-        self._tape = tape
-        try:
-            yield
-        finally:
-            self._tape = None
+    def _run(
+        self, tree: Tree, past: Prefix | None, project: Project = apply, checkpointing: bool = False
+    ) -> Prefix:
+        """Run a tree's nodes, less those that `past`, an earlier form of it, has run already."""
+        start, device = len(past.tree) if past else 0, self.decoder.device
+        if past and start == len(tree):
+            return Prefix(tree, past.hidden, past.cache)
+        attention = TreeAttention(tree, start, past.cache if past else (), self.decoder)
+        tokens = torch.tensor(tree.tokens[start:], device=device)
+        positions = torch.tensor(tree.positions[start:], device=device)
+        layers = self._layers(self._trains_merged)
+        hidden = self.decoder.forward(layers, tokens, positions, attention, project, checkpointing)
+        hidden = torch.cat([past.hidden, hidden]) if past else hidden
+        return Prefix(tree, hidden, list(attention.cache.values()))
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        half = self.head.dtype != torch.float32
-        with self.active(), torch.autocast(self.device.type, self.head.dtype, enabled=half):
-            output = self.decoder(
-                input_ids=tokens[None].to(self.device),
-                position_ids=positions[None].to(self.device),
-                use_cache=False,
-                kit_attention=attention,
-            )
-        hidden: Tensor = output.last_hidden_state.squeeze(0)
-        return hidden.to(self.head.dtype)
+    @torch.no_grad()
+    def _refresh(self) -> Tensor:
+        """Return the adapter's weights, as the same tensor for as long as they don't change."""
+        weights = torch.cat([parameter.flatten() for parameter in self._parameters])
+        if not weights.equal(self._weights):
+            self._weights, self._merged = weights, []
+        return self._weights
 
-    def run(self, tree: Tree, after: Prefix | None = None) -> Prefix:
-        """Run a tree's nodes, less those that `after`, an earlier form of it, has run already."""
-        start = len(after.tree) if after else 0
-        if after and start == len(tree):
-            return Prefix(tree, after.hidden, after.cache)
-        attention = TreeAttention(tree, start, after.cache if after else {}, self.device)
-        tokens, positions = torch.tensor(tree.tokens[start:]), torch.tensor(tree.positions[start:])
-        hidden = self.forward(tokens, positions, attention)
-        return Prefix(tree, torch.cat([after.hidden, hidden]) if after else hidden, attention.seen)
-
-    def cap(self, logits: Tensor) -> Tensor:
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.cap(project(hidden, self.head).float())
+    def _layers(self, merged: bool) -> list[Layer]:
+        if merged and not self._merged:
+            self._merged = [layer.merged() for layer in self.decoder.layers]
+        return self._merged if merged else self.decoder.layers

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import gc
+import io
 import os
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
-from kit.hardware import Hardware, detect
+from kit.hardware import Hardware, Precision, detect
 from kit.model import backend as backends
-from kit.runs import stages
+from kit.runs import changes, stages
 from kit.runs.folder import Run
+from kit.secrets import hub_token
 from kit.types import KitError
 
 if TYPE_CHECKING:
-    from kit.model.policy import LoraPolicy
+    from kit.model.policy import Loaded, LoraPolicy
 
+T = TypeVar("T")
+
+_MAX_LENGTH = 4096
 _LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def load_model(
@@ -27,7 +36,7 @@ def load_model(
     precision: str | None = None,
     lora_rank: int = 16,
     lora_alpha: int = 32,
-    max_length: int = 4096,
+    max_length: int = _MAX_LENGTH,
 ) -> LoraPolicy:
     """Load a chat model, by Hub name or from a folder, with a new LoRA adapter.
 
@@ -35,48 +44,69 @@ def load_model(
     as None follows the machine. `max_length` bounds a prompt and its reply together.
     """
     if name and Path(name, "run.json").is_file():
-        return _trained(Run(name), backend=backend, precision=precision, max_length=max_length)
-    backend = backends.choose(backend or None)
-    import torch
-
-    from kit.model import adapter
-    from kit.model.policy import Loaded, LoraPolicy
+        limit = None if max_length == _MAX_LENGTH else max_length
+        return _trained(Run(name), backend=backend, precision=precision, max_length=limit)
+    if precision and precision not in get_args(Precision):
+        raise KitError(f"There is no precision {precision!r}. Use fp32, fp16 or bf16.")
+    if lora_rank < 1:
+        raise KitError(f"lora_rank is {lora_rank}, but it must be at least 1.")
+    backend = backends.choose(backend)
+    from kit.model.build import build_policy
+    from kit.model.policy import Loaded
+    from kit.model.sample import NotFinite
 
     hardware = detect()
     name = resolved(name or hardware.default_model)
-    precision = precision or hardware.precision
-    if precision not in _DTYPES:
-        raise KitError(f"There is no precision {precision!r}. Use {', '.join(_DTYPES)}.")
-    if lora_rank < 1:
-        raise KitError(f"lora_rank is {lora_rank}, but it must be at least 1.")
-    config, tokenizer = inspect_model(name)
-    if load_in_4bit is None:
-        load_in_4bit = _needs_4bit(config, hardware)
-    max_length = min(max_length, getattr(config, "max_position_embeddings", max_length))
-    dtype = getattr(torch, _DTYPES[precision])
-    lora = {"r": lora_rank, "lora_alpha": lora_alpha, "lora_dropout": 0.0}
-    if backend == "unsloth":
-        model, tokenizer = _with_unsloth(name, dtype, load_in_4bit, max_length, hardware, lora)
-    else:
-        model = _with_transformers(name, dtype, load_in_4bit, hardware, lora)
-    for parameter in adapter.parameters(model).values():
-        parameter.data = parameter.data.float()  # the fp16 gradient scaler refuses anything else
-    for module in model.modules():
-        # On some CPUs bitsandbytes would repack its weights for a kernel that has no gradient.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    config, _ = inspect_model(name)
     loaded = Loaded(
-        name, backend, precision, load_in_4bit, hardware, max_length, backends.rewritten()
+        name,
+        backend,
+        precision or hardware.precision,
+        _needs_4bit(config, hardware) if load_in_4bit is None else load_in_4bit,
+        hardware,
+        min(max_length, getattr(config, "max_position_embeddings", max_length)),
     )
-    policy = LoraPolicy(model, tokenizer, loaded)
-    set_padding(policy)
-    return policy
+    lora = {"r": lora_rank, "lora_alpha": lora_alpha, "lora_dropout": 0.0}
+    loader = _with_unsloth if backend == "unsloth" else _with_transformers
+
+    def load(how: Loaded) -> LoraPolicy:
+        return build_policy(*_cache_first(name, partial(loader, how, lora)), how)
+
+    if loaded.precision == "fp16":
+        with suppress(NotFinite):
+            return load(loaded)
+        gc.collect()  # frees the fp16 model
+        print(line := "Using fp32, which is slower: this model overflows in fp16.")
+        loaded = replace(loaded, precision="fp32", fallbacks=(line,))
+    return load(loaded)
 
 
-def _trained(run: Run, backend: str | None, **loading: Any) -> LoraPolicy:
-    backend = backend or run.record.environment.backend
-    saved = run.record.model.model_dump(exclude={"fingerprint", "max_length"})
-    policy = load_model(**saved, backend=backend, **loading)
+def load_as_before(run: Run, name: str | None = None, **loading: Any) -> LoraPolicy:
+    """Load a run's base model as it was loaded before, apart from what is given here."""
+    saved, before = run.record.model, run.record.environment
+    if name and Path(name, "run.json").is_file():
+        raise KitError(
+            f"{name} is a run, and a new run starts from a whole model. Pass it as --teacher, or "
+            f"make it a model with `python -m kit publish {name} --merged`."
+        )
+    if not name and changes.is_lost(saved):
+        raise KitError(
+            f"The run's model was in {saved.name}, which is gone. Give its new place with --model."
+        )
+    kept = saved.model_dump(exclude={"name", "fingerprint"}) if saved.name else {}
+    if name and name != saved.name and not changes.is_lost(saved):
+        kept.pop("max_length", None)  # it may have been the old model's own limit
+    if before.backend:
+        kept["backend"] = before.backend
+    # Half precision gives way on a machine that lacks it, as when a job's run comes to a T4.
+    if before.precision in detect().precisions:
+        kept["precision"] = before.precision
+    given = {key: value for key, value in loading.items() if value is not None}
+    return load_model(name or saved.name or None, **kept | given)
+
+
+def _trained(run: Run, **loading: Any) -> LoraPolicy:
+    policy = load_as_before(run, **loading)
     from kit.model import adapter
 
     if stage := stages.latest(run.path):
@@ -89,50 +119,56 @@ def resolved(name: str | os.PathLike[str]) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
 
 
-def set_padding(policy: LoraPolicy) -> None:
-    """Unsloth's loss drops every token that equals the padding, so padding must end no reply."""
-    tokenizer, stop = policy.tokenizer, policy.chat.stop
-    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in stop:
-        spare = [
-            token
-            for number, token in tokenizer.added_tokens_decoder.items()
-            if token.special and number not in stop and str(token) not in tokenizer.chat_template
-        ]
-        spare = [token for token in spare if str(token) != tokenizer.bos_token]
-        if not spare and policy.loaded.rewritten:
-            raise KitError(
-                f"{policy.loaded.name} has no token to spare for padding, which Unsloth needs. "
-                'Restart Python and pass backend="transformers".'
-            )
-        tokenizer.pad_token = str(spare[0]) if spare else tokenizer.eos_token
+def _cache_first(name: str, load: Callable[..., T]) -> T:
+    """Ask the Hub only if the cache lacks a file, as a bad connection can stall for minutes."""
+    from huggingface_hub import constants
+
+    if Path(name).is_dir():
+        return load()
+    # Transformers doesn't pass `local_files_only` to all its look-ups, but each heeds this.
+    offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        with suppress(OSError, RuntimeError, ValueError, KitError):
+            return load(local_files_only=True)
+    finally:
+        constants.HF_HUB_OFFLINE = offline
+    hub_token()  # for a gated model, from a Colab secret that may have been added just now
+    return load()
 
 
 def inspect_model(name: str) -> tuple[Any, Any]:
-    """Read a model's small files first, so that a wrong choice fails before the download."""
+    """Read a model's config and tokenizer, so that a wrong choice fails before the download."""
     from transformers import AutoConfig, AutoTokenizer
 
+    def read(**options: bool) -> tuple[Any, Any]:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+        if not tokenizer.chat_template:
+            raise KitError(
+                f"{name} has no chat template, so it can't be prompted. Use its instruction-tuned "
+                "version (often named -Instruct), or save a chat_template.jinja in its folder."
+            )
+        return config, tokenizer
+
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return _cache_first(name, read)
     except (OSError, ValueError) as error:
         raise KitError(
             f"Can't load the model {name!r}. Give a folder, or a Hub name such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct; check the spelling and the connection, and for "
             f"a gated model log in with `hf auth login`.\n({str(error).splitlines()[0]})"
         ) from None
-    if not tokenizer.chat_template:
-        raise KitError(
-            f"{name} has no chat template, so it can't be prompted. Use its instruction-tuned "
-            "version (often named -Instruct), or save a chat_template.jinja in its folder."
-        )
-    return config, tokenizer
+
+
+def _is_quantized(config: Any) -> bool:
+    return bool(getattr(config, "quantization_config", None))
 
 
 def _needs_4bit(config: Any, hardware: Hardware) -> bool:
     import torch
     from transformers import AutoModelForCausalLM
 
-    if getattr(config, "quantization_config", None):
+    if _is_quantized(config):
         return True
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(config).num_parameters()
@@ -141,41 +177,42 @@ def _needs_4bit(config: Any, hardware: Hardware) -> bool:
     return hardware.needs_4bit(parameters)
 
 
-def _with_unsloth(
-    name: str, dtype: Any, in_4bit: bool, max_length: int, hardware: Hardware, lora: dict[str, Any]
-) -> tuple[Any, Any]:
+def _with_unsloth(how: Loaded, lora: dict[str, Any], **options: Any) -> tuple[Any, Any]:
+    from kit.model.build import DTYPES
+
     loader = backends.unsloth().FastLanguageModel
-    # Under Accelerate each process keeps a whole copy on its own card.
-    shared = hardware.gpu and "LOCAL_RANK" in os.environ
-    place = {"device_map": {"": int(os.environ["LOCAL_RANK"])}} if shared else {}
-    model, tokenizer = loader.from_pretrained(
-        name,
-        max_seq_length=max_length,
-        dtype=dtype,
-        load_in_4bit=in_4bit,
-        use_gradient_checkpointing=False,
-        **place,
-    )
-    model = loader.get_peft_model(
-        model, target_modules=_LINEAR, use_gradient_checkpointing=False, **lora
-    )
+    if how.hardware.gpu:  # the engine needs the whole model on one card: this process's
+        card = int(os.environ.get("LOCAL_RANK", 0))
+        options |= {"device_map": {"": card}, "offload_embedding": False}
+    with redirect_stdout(io.StringIO()):  # its banner, which would repeat for each model
+        model, tokenizer = loader.from_pretrained(
+            how.name,
+            max_seq_length=how.max_length,
+            dtype=DTYPES[how.precision],
+            load_in_4bit=how.load_in_4bit,
+            use_gradient_checkpointing=False,
+            **options,
+        )
+        model = loader.get_peft_model(
+            model, target_modules=_LINEAR, use_gradient_checkpointing=False, **lora
+        )
     return model, tokenizer
 
 
-def _with_transformers(
-    name: str, dtype: Any, in_4bit: bool, hardware: Hardware, lora: dict[str, Any]
-) -> Any:
+def _with_transformers(how: Loaded, lora: dict[str, Any], **options: Any) -> tuple[Any, Any]:
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-    options: dict[str, Any] = {}
-    if in_4bit:
+    from kit.model.build import DTYPES
+
+    tokenizer, dtype = AutoTokenizer.from_pretrained(how.name, **options), DTYPES[how.precision]
+    if how.load_in_4bit and not _is_quantized(AutoConfig.from_pretrained(how.name, **options)):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
-    device = int(os.environ.get("LOCAL_RANK", 0)) if hardware.gpu else "cpu"
+    device = int(os.environ.get("LOCAL_RANK", 0)) if how.hardware.gpu else "cpu"
     model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, device_map={"": device}, **options
+        how.name, dtype=dtype, device_map={"": device}, **options
     )
     config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **lora)
-    return get_peft_model(model, config)
+    return get_peft_model(model, config), tokenizer

@@ -67,7 +67,7 @@ def _is_adapter(source: str) -> bool:
 def find(teacher: Teacher, student: LoraPolicy) -> Found:
     """Read a run, an adapter or a model's name, and refuse one that can't teach this student."""
     source = resolved(teacher.source)
-    if Path(source).is_dir() and Run(source).info:
+    if Path(source).is_dir() and Run(source).started:
         stage = stages.latest(Path(source))
         if not stage or (teacher.mode == "shift" and stage != "grpo"):
             raise KitError(f"The teacher {source} hasn't been trained with GRPO. Train it first.")

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 Tokens = tuple[int, ...]
 Pair = tuple[Tokens, Tokens]  # a prompt and a reply
@@ -51,58 +49,10 @@ class Tree:
         )
 
 
-class TreeAttention:
-    """Lets each node from `start` on attend to its ancestors, a block of nodes at a time.
+@dataclass(frozen=True)
+class Prefix:
+    """A tree that has been run: its last hidden states, and each layer's keys and values."""
 
-    One mask over all nodes would cost the square of their number. `past` has the keys and values
-    of the nodes before `start`, and `seen` receives those of all nodes, by layer.
-    """
-
-    def __init__(
-        self, tree: Tree, start: int, past: dict[int, tuple[Tensor, Tensor]], device: torch.device
-    ) -> None:
-        self.past = past
-        self.seen: dict[int, tuple[Tensor, Tensor]] = {}
-        self.block = 1024 if device.type != "cpu" else 256 if max(tree.positions) > 400 else 128
-        on_path = torch.zeros(len(tree.paths), len(tree), dtype=torch.bool)
-        for row, path in zip(on_path, tree.paths.values(), strict=True):
-            row[path] = True
-        positions, owners = torch.tensor(tree.positions), torch.tensor(tree.owners)
-        keys, self.distances = [], []
-        for nodes in torch.arange(start, len(tree)).split(self.block):
-            visible = on_path[owners[nodes]] & (positions <= positions[nodes, None])
-            keys.append(visible.any(0).nonzero()[:, 0])
-            distance = positions[nodes, None] - positions[keys[-1]]
-            self.distances.append(distance.masked_fill(~visible[:, keys[-1]], -1).to(device))
-        self.keys, self.sizes = torch.cat(keys).to(device), [len(block) for block in keys]
-        self.masks: dict[int | None, list[Tensor]] = {}
-
-    def __call__(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> Tensor:
-        """q is [kv heads, heads for each, nodes, d]; k and v are [kv heads, nodes, d]."""
-        if self.past:
-            k, v = (torch.cat(pair, dim=1) for pair in zip(self.past[layer], (k, v), strict=True))
-        self.seen[layer] = (k, v)
-        kv_heads, shared, _, d = q.shape
-        if window not in self.masks:
-            hidden = ((far < 0) | (far >= (window or 2**31)) for far in self.distances)
-            self.masks[window] = [
-                q.new_zeros(mask.shape).masked_fill_(mask, -torch.inf).repeat(shared, 1)
-                for mask in hidden
-            ]
-        blocks = zip(
-            q.split(self.block, dim=2),
-            k.index_select(1, self.keys).split(self.sizes, dim=1),
-            v.index_select(1, self.keys).split(self.sizes, dim=1),
-            self.masks[window],
-            strict=True,
-        )
-        # Heads that share keys are folded into the query length, which every kernel supports.
-        outputs = [
-            scaled_dot_product_attention(
-                queries.reshape(1, kv_heads, -1, d), keys[None], values[None], mask, scale=scale
-            ).reshape(kv_heads, shared, -1, d)
-            for queries, keys, values, mask in blocks
-        ]
-        return torch.cat(outputs, dim=2)
+    tree: Tree
+    hidden: Tensor
+    cache: Sequence[Tensor]

@@ -1,4 +1,4 @@
-"""TRL's settings. Unsloth changes many defaults, so each one that matters is spelled out."""
+"""TRL's settings. Defaults change between versions, so each one that matters is spelled out."""
 
 from __future__ import annotations
 
@@ -16,15 +16,13 @@ def groups_each(config: Config) -> int:
 
 
 def _common(config: Config, loaded: Loaded) -> dict[str, Any]:
-    gpu = loaded.hardware.gpu
     return {
         "output_dir": tempfile.gettempdir(),  # the kit saves its own checkpoints
         "save_strategy": "no",
         "seed": config.seed % 2**32,
         "data_seed": config.seed % 2**32,
-        "use_cpu": not gpu,
-        "fp16": gpu and loaded.precision == "fp16",
-        "bf16": gpu and loaded.precision == "bf16",
+        "use_cpu": not loaded.hardware.gpu,
+        "bf16": False,  # the engine does its own casting
         "optim": "adamw_torch_fused",
         "adam_beta1": 0.9,
         "adam_beta2": 0.99,
@@ -48,12 +46,12 @@ def _common(config: Config, loaded: Loaded) -> dict[str, Any]:
     }
 
 
-def for_warm_start(config: Config, loaded: Loaded, rows_each: int) -> dict[str, Any]:
+def for_warm_start(config: Config, loaded: Loaded, batch_size: int) -> dict[str, Any]:
     return _common(config, loaded) | {
         "max_steps": config.warm_start_steps,
         "learning_rate": config.warm_start_learning_rate,
         "lr_scheduler_type": "linear",
-        "per_device_train_batch_size": rows_each,
+        "per_device_train_batch_size": batch_size,
         "train_sampling_strategy": "sequential",
         "dataset_kwargs": {"skip_prepare_dataset": True},
         "max_length": None,

@@ -1,4 +1,8 @@
-"""Keeps a policy trying where successes are rare. Logs and evaluation see the true rewards."""
+"""An aid for tasks that set `exploration`, which keeps a policy trying where successes are rare.
+
+It rescores failures by their verb, and inserts legal words that the policy didn't sample. So a run
+that uses it isn't textbook GRPO. Logs and evaluation see the true rewards.
+"""
 
 from __future__ import annotations
 
@@ -9,34 +13,32 @@ from itertools import zip_longest
 from statistics import median
 
 from kit.model.tree import Tokens
-from kit.train.rows import Row
+from kit.train.trajectory import Trajectory
 
 
-def rescored(
-    rows: Sequence[Row], verbs: Sequence[Hashable], solved: Sequence[bool], strength: float
-) -> list[Row]:
+def penalize_common_failures(
+    group: Sequence[Trajectory], verbs: Sequence[Hashable], solved: Sequence[bool], strength: float
+) -> list[Trajectory]:
     """Keep the safest failure from crowding out every other reply before a success is found.
 
     A failure is charged for how common it and its verb are, and counts as at most a little worse
     than the usual one.
     """
-    replies = [row.completion for row in rows]
+    replies = [t.completion for t in group]
     charges = [
         strength * (math.log(verbs.count(verb)) + math.log(replies.count(reply)) / 3)
         for verb, reply in zip(verbs, replies, strict=True)
     ]
-    failed = {
-        i: row.reward for i, row in enumerate(rows) if not solved[i] and row.reward is not None
-    }
-    changed = list(rows)
+    failed = {i: t.reward for i, t in enumerate(group) if not solved[i] and t.reward is not None}
+    changed = list(group)
     for i, reward in failed.items():
         floor = median(failed.values()) - strength
         charge = max(charges) if verbs[i] is None else charges[i]  # nonsense is always novel
-        changed[i] = replace(rows[i], reward=max(reward, floor) - charge)
+        changed[i] = replace(group[i], reward=max(reward, floor) - charge)
     return changed
 
 
-def untried(replies: Iterable[str], legal: Iterable[str]) -> list[tuple[str, str]]:
+def untried_words(replies: Iterable[str], legal: Iterable[str]) -> list[tuple[str, str]]:
     """Return words that could have come next but never did, each after the words that lead to it.
 
     Verbs and options take turns. A second word names a target, which the prompt should decide.
@@ -51,17 +53,17 @@ def untried(replies: Iterable[str], legal: Iterable[str]) -> list[tuple[str, str
     return [pair for both in zip_longest(verbs.values(), options.values()) for pair in both if pair]
 
 
-def reminded(
-    rows: Sequence[Row], words: Iterable[tuple[Tokens, Tokens]], reward: float
-) -> list[Row]:
+def insert_words(
+    group: Sequence[Trajectory], words: Iterable[tuple[Tokens, Tokens]], reward: float
+) -> list[Trajectory]:
     """Put untried words in place of repeated replies, in up to a quarter of a group.
 
     A charge can't bring back a word that is never sampled, since that has no gradient.
     """
-    replies = [row.completion for row in rows]
+    replies = [t.completion for t in group]
     repeats = [i for i, reply in enumerate(replies) if reply in replies[:i]]
-    changed = list(rows)
-    for i, (lead, word) in zip(repeats[::-1][: len(rows) // 4], words, strict=False):
+    changed = list(group)
+    for i, (lead, word) in zip(repeats[::-1][: len(group) // 4], words, strict=False):
         mask = (0,) * len(lead) + (1,) * len(word)
-        changed[i] = replace(rows[i], completion=lead + word, mask=mask, reward=reward)
+        changed[i] = replace(group[i], completion=lead + word, mask=mask, reward=reward)
     return changed

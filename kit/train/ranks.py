@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from kit.types import KitError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def count() -> int:
@@ -26,6 +27,7 @@ def on_all(work: Callable[[], T]) -> list[T]:
         return [work()]
     import torch
     from accelerate import PartialState
+    from accelerate.utils import gather_object
 
     if not torch.distributed.is_initialized():
         # The others wait here while the first process evaluates, which can take long.
@@ -35,8 +37,7 @@ def on_all(work: Callable[[], T]) -> list[T]:
         result = work()
     except Exception as error:
         failure = error
-    shared: list[Any] = [None] * count()
-    torch.distributed.all_gather_object(shared, (result, failure and f"{failure}"))
+    shared = gather_object([(result, failure and f"{failure}")])
     if failure:
         raise failure
     for _, message in shared:
@@ -51,14 +52,20 @@ def on_first(work: Callable[[], T]) -> T:
     return result  # type: ignore[no-any-return]
 
 
-def average_gradients(parameters: Iterable[Any]) -> None:
-    """One exchange a step, however many batches each process had, or none."""
-    if count() == 1:
-        return
-    import torch
+def share(items: Sequence[T]) -> Sequence[T]:
+    """Return the items that fall to this process."""
+    return items[index() :: count()]
 
-    gradients = [parameter.grad for parameter in parameters]
-    flat = torch.cat([gradient.flatten() for gradient in gradients])
-    torch.distributed.all_reduce(flat)
-    for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
-        gradient.copy_(total.view_as(gradient) / count())
+
+def distribute(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
+    """Let each process work on its share, and give every process a result for each item."""
+    results = on_all(lambda: work(share(items)) if share(items) else [])
+    return [results[i % count()][i // count()] for i in range(len(items))]
+
+
+def average(tensor: T) -> T:
+    """Return a tensor's mean over the processes."""
+    from accelerate.utils import reduce
+
+    mean: T = reduce(tensor, "mean") if count() > 1 else tensor
+    return mean

@@ -7,6 +7,10 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
 from kit.config import Config
 from kit.curriculum import Curriculum
 from kit.model import adapter
@@ -14,10 +18,10 @@ from kit.model.policy import LoraPolicy
 from kit.rollout import State, branch, started
 from kit.runs import checkpoints, stages
 from kit.runs.folder import Run
-from kit.train import ranks
-from kit.train.keeper import Keeper
-from kit.train.rows import Row, row_of
-from kit.train.trainers import WarmStartTrainer, borrowed
+from kit.train import ranks, update
+from kit.train.callbacks import Checkpointing, Logging, train
+from kit.train.trajectory import Trajectory, trajectory_of
+from kit.train.trl import Batch, Metrics, WarmStartTrainer, lent
 from kit.types import KitError, Query, Reply, Sampling, Task, seed_of
 
 # Replies to one prompt share its cost, so a state shows several, unless it has one right answer.
@@ -42,8 +46,10 @@ class _Demonstrator:
         return groups
 
 
-def demonstrations(policy: LoraPolicy, task: Task, config: Config, states_each: int) -> list[Row]:
-    """Return rows for the whole warm start, or none if the task has no demonstrations."""
+def demonstrations(
+    policy: LoraPolicy, task: Task, config: Config, states_each: int
+) -> list[Trajectory]:
+    """Return the examples of the whole warm start, or none if the task has no demonstrations."""
     expert = config.demonstrations == "expert"
     plan = replace(config, seed=seed_of("sft", config.seed), curriculum="uniform", states=0)
     count = config.warm_start_steps * states_each * ranks.count()
@@ -56,15 +62,28 @@ def demonstrations(policy: LoraPolicy, task: Task, config: Config, states_each: 
         if task.demonstrate(env, random.Random(0), expert) is None:
             return []
     n = _REPLIES if task.credit == "state" and (task.max_turns > 1 or not expert) else 1
-    teacher, rows = _Demonstrator(policy, task, expert), []
+    demonstrator, examples = _Demonstrator(policy, task, expert), []
     for i, state in enumerate(states):
-        (group,) = branch(teacher, task, [state], n, config.sampling(task), seed_of(plan.seed, i))
-        rows += [row_of(episode) for episode in group]
-    return rows
+        (group,) = branch(
+            demonstrator, task, [state], n, config.sampling(task), seed_of(plan.seed, i)
+        )
+        examples += [trajectory_of(episode) for episode in group]
+    return examples
+
+
+def _step(policy: LoraPolicy, config: Config, examples: Sequence[Trajectory]) -> Metrics:
+    """Take the gradient of the mean cross-entropy of the demonstrated tokens."""
+    tokens_each = sum(ranks.on_all(lambda: sum(sum(e.mask) for e in examples))) / ranks.count()
+
+    def loss_of(some: slice, log_probs: Tensor) -> Tensor:
+        mask = pad_sequence([torch.tensor(e.mask) for e in examples[some]], batch_first=True)
+        return -(log_probs * mask.to(log_probs.device)).sum() / tokens_each
+
+    return update.backward(policy, config, [e.pair for e in examples], loss_of)
 
 
 def _save(policy: LoraPolicy, run: Run, steps: int) -> None:
-    files = adapter.files(policy.model, adapter.snapshot(policy.model), policy.loaded.name)
+    files = adapter.files(policy.model, policy.loaded.name)
     files[checkpoints.STATE] = json.dumps({"step": steps}).encode()
     checkpoints.write(stages.warm_start_folder(run.path), files)
     for folder in checkpoints.completed(run.path, "sft"):
@@ -96,23 +115,24 @@ def starting_weights(policy: LoraPolicy, run: Run) -> adapter.Weights:
 def warm_start(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], object]) -> None:
     config = run.config
     if ranks.on_first(lambda: is_done(run)):
-        if not stages.reached(run.path, "grpo"):
-            print("The warm start is already done.")
-            adapter.assign(policy.model, starting_weights(policy, run))
-        else:
-            print("The warm start is already done, and the policy keeps GRPO's weights.")
-            adapter.assign(policy.model, adapter.read(stages.weights_of(run.path, "grpo")))
+        print("The warm start is already done.")
+        adapter.assign(policy.model, starting_weights(policy, run))
         return
     adapter.assign(policy.model, adapter.fresh(policy.model, config.seed))
     states_each = -(-config.warm_start_batch // ranks.count())
-    rows = demonstrations(policy, task, config, states_each)
-    if not rows and config.warm_start_steps:
+    examples = demonstrations(policy, task, config, states_each)
+    if not examples and config.warm_start_steps:
         print(f"No warm start: `{task.name}` has no {config.demonstrations} demonstrations.")
-    keeper = Keeper(policy, run, "sft", on_save)
-    if rows and keeper.progress.step < config.warm_start_steps:
-        per_step = len(rows) // config.warm_start_steps
-        with borrowed(policy, config):
-            remaining = rows[keeper.progress.step * per_step :]
-            trainer = WarmStartTrainer(policy, config, remaining, per_step // ranks.count())
-            keeper.train(trainer, "Warm start")
-    ranks.on_first(lambda: _save(policy, run, keeper.progress.step))
+    checkpointing = Checkpointing(policy, run, "sft", on_save)
+    progress = checkpointing.progress
+
+    def step(_: object, batch: Batch) -> Metrics:
+        return _step(policy, config, [examples[i] for i in batch["index"].tolist()])
+
+    if examples and progress.step < config.warm_start_steps:
+        per_step = len(examples) // config.warm_start_steps
+        remaining = range(progress.step * per_step, len(examples))
+        with lent(policy):
+            trainer = WarmStartTrainer(policy, config, step, remaining, per_step // ranks.count())
+            train(trainer, Logging(run, "sft"), checkpointing)
+    ranks.on_first(lambda: _save(policy, run, progress.step))

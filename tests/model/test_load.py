@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import kit
-from kit.model import adapter, engine
+from kit.model import adapter
 from kit.model.backend import choose
 from kit.types import KitError, Query, Sampling
 from tests import tiny
@@ -64,18 +64,9 @@ def test_a_model_that_cant_be_served_falls_back_with_one_line_and_trains(
     assert all(weight.any() for weight in adapter.read(run.path / "adapter").values())
 
 
-def test_a_fast_path_that_disagrees_with_the_model_isnt_used(tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr(engine.Engine, "cap", lambda self, logits: logits * 1.1)
-    assert load(tiny_model).engine is None
-    assert "differ from the model's own" in capsys.readouterr().out
-
-
-def test_padding_never_equals_the_end_of_a_reply(tiny_model, tmp_path):
-    from transformers import AutoTokenizer
-
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
-    AutoTokenizer.from_pretrained(folder, pad_token="<|end|>").save_pretrained(folder)
-    assert load(folder).tokenizer.pad_token == "<|pad|>"
+def test_auto_is_the_default_back_end(monkeypatch):
+    monkeypatch.setattr("kit.model.backend.default_backend", lambda: "transformers")
+    assert choose("auto") == choose("") == choose(None) == "transformers"
 
 
 def test_a_template_without_a_system_role_gets_it_in_the_first_turn(policy):

@@ -5,10 +5,11 @@ import torch
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from kit.model import policy as policy_module
-from kit.model.sample import plain_sample
+from kit.bench.operations import per_token
+from kit.model import adapter, engine
 from kit.types import KitError, Query, Sampling
-from tests.policies import load
+from tests import tiny
+from tests.policies import load, plain_engine
 
 PROMPTS = [(5, 6, 7, 8, 9, 10, 11, 12, 13), (5, 6, 7, 40), (90,)]
 
@@ -28,8 +29,8 @@ def distribution(policy, tokens, sampling):
 def test_greedy_replies_equal_those_of_generate(architecture):
     policy, requests = load(architecture), [(prompt, 0) for prompt in PROMPTS]
     sampling = Sampling(14, temperature=0)
-    plain = plain_sample(policy.model, requests, sampling, policy.chat.stop, 0)
-    assert [d.ids for d in policy.draw(requests, sampling)] == [d.ids for d in plain]
+    plain, _ = plain_engine(policy.model).generate(requests, sampling, policy.chat.stop)
+    assert [d.ids for d in policy.draw(requests, sampling)[0]] == [d.ids for d in plain]
 
 
 def test_each_sampled_token_comes_from_the_models_distribution_for_its_own_reply(architecture):
@@ -37,7 +38,7 @@ def test_each_sampled_token_comes_from_the_models_distribution_for_its_own_reply
     policy, sampling = load(architecture), Sampling(10, top_k=3)
     policy.chat.stop = frozenset(range(0, 700, 6))
     requests = [(PROMPTS[seed % 5 % 3], seed) for seed in range(20)]
-    drawn = policy.draw(requests, sampling)
+    drawn, _ = policy.draw(requests, sampling)
     assert len({len(d.ids) for d in drawn}) > 2
     for (prompt, _), reply in zip(requests, drawn, strict=True):
         with torch.no_grad():
@@ -55,7 +56,7 @@ def test_each_sampled_token_comes_from_the_models_distribution_for_its_own_reply
 )
 def test_pairs_of_tokens_follow_the_models_distribution(policy, sampling):
     policy.chat.stop, draws = frozenset(), 4000
-    drawn = policy.draw([(PROMPTS[0], seed) for seed in range(draws)], sampling)
+    drawn, _ = policy.draw([(PROMPTS[0], seed) for seed in range(draws)], sampling)
     counts, first = Counter(d.ids for d in drawn), distribution(policy, PROMPTS[0], sampling)
     second = {a: distribution(policy, (*PROMPTS[0], a), sampling) for a in {a for a, _ in counts}}
     assert all(first[a] * second[a][b] > 0 for a, b in counts)
@@ -81,14 +82,14 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch(policy):
 
 def test_sampling_halves_its_batch_when_memory_runs_out(policy, monkeypatch, capsys):
     queries = [ask(f"question {i}", i) for i in range(8)]
-    expected, real = policy.sample(queries, 8, Sampling(6)), policy_module.fast_sample
+    expected, real = policy.sample(queries, 8, Sampling(6)), engine.decode
 
-    def cramped(engine, prefix, requests, *rest):
+    def cramped(decoder, layers, prefix, requests, *rest):
         if len(requests) > 40:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return real(engine, prefix, requests, *rest)
+        return real(decoder, layers, prefix, requests, *rest)
 
-    monkeypatch.setattr(policy_module, "fast_sample", cramped)
+    monkeypatch.setattr(engine, "decode", cramped)
     policy.budget.tokens = 256
     assert policy.sample(queries, 8, Sampling(6)) == expected
     assert "halved to 64" in capsys.readouterr().out
@@ -107,3 +108,44 @@ def test_a_conversation_extends_the_ids_that_were_sampled(policy):
 def test_a_prompt_that_is_too_long_is_refused_and_not_cut(tiny_model):
     with pytest.raises(KitError, match=r"limit of 40.*never cuts"):
         load(tiny_model, max_length=40).sample([ask("word " * 40)], 1, Sampling(5))
+
+
+def test_a_conversations_next_turn_runs_only_its_new_tokens_until_the_weights_change(
+    policy, monkeypatch
+):
+    lengths, real = [], policy.engine.decoder.forward
+
+    def counted(layers, tokens, *rest):
+        lengths.append(len(tokens))
+        return real(layers, tokens, *rest)
+
+    def next_turn(between):
+        (first,) = policy.sample([ask("Hello " * 30)], 1, Sampling(5))[0]
+        more = [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Again"}]
+        between()
+        lengths.clear()
+        query = Query(ask("Hello " * 30).messages + more, previous=first)
+        (second,) = policy.sample([query], 1, Sampling(5))[0]
+        return second, len(first.prompt_ids) + lengths[0] - len(second.prompt_ids)
+
+    monkeypatch.setattr(policy.engine.decoder, "forward", counted)
+    cached, rerun = next_turn(lambda: None)
+    uncached, some = next_turn(lambda: policy("Something else"))
+    assert rerun == 0 < some and cached == uncached
+    assert cached.entropy == pytest.approx(uncached.entropy, abs=1e-4)
+    other = adapter.fresh(policy.model, 0)
+    changed, rerun = next_turn(lambda: adapter.assign(policy.model, other))
+    assert lengths[0] == len(changed.prompt_ids)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_token_of_a_30_layer_model_takes_under_1000_operations_and_one_wait(
+    tiny_model, tmp_path, monkeypatch, precision
+):
+    if precision == "fp16":  # as on a GPU
+        monkeypatch.setattr("kit.model.linear._ONEDNN", False)
+    folder = tiny.build(tmp_path, like=tiny_model, num_hidden_layers=30, initializer_range=0.02)
+    counts = per_token(
+        load(folder, precision=precision), [(p, s) for p in PROMPTS for s in range(4)]
+    )
+    assert 600 < counts["operations_per_token"] < 1000 and counts["waits_per_token"] == 1

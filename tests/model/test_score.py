@@ -3,13 +3,13 @@ import random
 import pytest
 import torch
 
-from kit.model import adapter, products
+from kit.model import adapter, linear
 from kit.model.batching import packed
-from kit.model.engine import SERVED
-from kit.model.score import fast_log_probs, plain_log_probs
+from kit.model.engine import Engine
+from kit.model.families import FAMILIES
 from kit.model.tree import Tree
 from kit.types import Sampling
-from tests.policies import ARCHITECTURES, load
+from tests.policies import ARCHITECTURES, load, plain_engine
 
 
 def ragged(seed, longest=30):
@@ -34,27 +34,43 @@ def with_gradient(policy, scores):
 
 def assert_same(policy, pairs, fast, temperature):
     scores, gradient = with_gradient(policy, fast)
-    expected, wanted = with_gradient(policy, plain_log_probs(policy.model, pairs, temperature))
+    expected, wanted = with_gradient(
+        policy, plain_engine(policy.model).log_probs(pairs, temperature)
+    )
     torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
     assert wanted.norm() > 0
     assert (gradient - wanted).norm() < 1e-4 * wanted.norm()
 
 
 def test_every_served_architecture_is_tested():
-    assert set(SERVED) == set(ARCHITECTURES)
+    assert set(FAMILIES) == set(ARCHITECTURES)
+
+
+def sampled(policy, prompts, sampling):
+    requests = [(prompt, seed) for seed, prompt in enumerate(prompts)]
+    drawn, work = policy.draw(requests, sampling, keep_graph=True)
+    assert work.has_graph
+    return [(prompt, d.ids) for prompt, d in zip(prompts, drawn, strict=True)], work
 
 
 @pytest.mark.parametrize("longest", [30, 500])
 def test_fast_log_probs_and_gradients_equal_the_plain_ones(architecture, longest):
     policy, pairs = load(architecture), ragged(longest, longest)
-    assert_same(policy, pairs, fast_log_probs(policy.engine, pairs, 0.7), 0.7)
+    assert "fast path" in repr(policy)
+    assert_same(policy, pairs, policy.engine.log_probs(pairs, 0.7), 0.7)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_gradients_flow_through_prompts_that_were_run_earlier(architecture, seed):
-    policy, pairs = load(architecture), ragged(seed)
-    prefix = policy.engine.run(Tree().add(prompt for prompt, _ in pairs))
-    assert_same(policy, pairs[3:], fast_log_probs(policy.engine, pairs[3:], 1.0, prefix), 1.0)
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
+def test_each_way_of_multiplying_agrees_and_gradients_flow_through_prompts_run_earlier(
+    architecture, merge, onednn, monkeypatch
+):
+    monkeypatch.setattr(linear, "_ONEDNN", onednn)
+    policy, pairs = load(architecture), ragged(merge + 2 * onednn)
+    engine = Engine(policy.model, torch.float32, merge)
+    _, work = engine.generate([(p, 0) for p, _ in pairs], Sampling(2), (), None, 4000)
+    assert work.has_graph and "fast path" in repr(policy)
+    assert_same(policy, pairs[3:], engine.log_probs(pairs[3:], 1.0, work), 1.0)
 
 
 @pytest.mark.parametrize("stranger", [False, True])
@@ -62,41 +78,36 @@ def test_replies_just_drawn_are_scored_without_redoing_their_products(
     architecture, stranger, monkeypatch
 ):
     policy = load(architecture)
-    requests = [(prompt, seed) for seed, (prompt, _) in enumerate(ragged(0))]
-    monkeypatch.setattr(policy, "keeping", True)
-    monkeypatch.setattr(policy.chat, "stop", frozenset(range(0, 300, 5)))
-    drawn = policy.draw(requests, Sampling(20, top_k=3))
-    pairs = [(prompt, d.ids) for (prompt, _), d in zip(requests, drawn, strict=True)][:2:-1]
+    policy.chat.stop = frozenset(range(0, 300, 5))
+    pairs, work = sampled(policy, [prompt for prompt, _ in ragged(0)], Sampling(20, top_k=3))
+    pairs = pairs[:2:-1]
     assert len({len(reply) for _, reply in pairs}) > 1
     pairs += [(pairs[0][0], (4, 4, 4))] * stranger
 
-    calls, project = [], products.project
-    monkeypatch.setattr(products, "project", lambda *args: calls.append(1) or project(*args))
-    scores = policy.log_probs(pairs)
+    calls, product = [], linear.Merged.product
+    monkeypatch.setattr(linear.Merged, "product", lambda *args: calls.append(1) or product(*args))
+    scores = policy.engine.log_probs(pairs, 1.0, work)
     assert bool(calls) == stranger
     assert_same(policy, pairs, scores, 1.0)
 
 
-@pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
-@pytest.mark.parametrize("rows", [1, 48, 49])
-def test_each_way_of_multiplying_gives_the_product(onednn, rows, monkeypatch):
-    monkeypatch.setattr(products, "_ONEDNN", onednn)
-    torch.manual_seed(rows)
-    x, weight = torch.randn(rows, 24), torch.randn(24, 40).T
-    torch.testing.assert_close(products.project(x, weight), x @ weight.T)
+def test_work_from_other_weights_isnt_reused(policy):
+    pairs, work = sampled(policy, [(5, 6, 7)] * 3, Sampling(4))
+    adapter.assign(policy.model, {n: w * 2 for n, w in adapter.snapshot(policy.model).items()})
+    assert_same(policy, pairs, policy.engine.log_probs(pairs, 1.0, work), 1.0)
 
 
 def test_replies_of_one_token_need_only_the_prompts(policy):
-    pairs = [((5, 6, 7), (8,)), ((5, 6, 7), (9,))]
-    prefix = policy.engine.run(Tree().add([(5, 6, 7)]))
-    assert_same(policy, pairs, fast_log_probs(policy.engine, pairs, 1.0, prefix), 1.0)
+    pairs, work = sampled(policy, [(5, 6, 7)] * 2, Sampling(1))
+    assert_same(policy, pairs, policy.engine.log_probs(pairs, 1.0, work), 1.0)
 
 
 @pytest.mark.parametrize("options", [{"precision": "bf16"}, {"load_in_4bit": True}])
 def test_the_fast_path_serves_half_precision_and_4_bits(tiny_model, options):
     policy, pairs = load(tiny_model, **options), ragged(0)
-    _, gradient = with_gradient(policy, fast_log_probs(policy.engine, pairs, 1.0))
-    _, wanted = with_gradient(policy, plain_log_probs(policy.model, pairs, 1.0))
+    _, gradient = with_gradient(policy, policy.engine.log_probs(pairs))
+    assert "fast path" in repr(policy)
+    _, wanted = with_gradient(policy, plain_engine(policy.model).log_probs(pairs, 1.0))
     assert torch.cosine_similarity(gradient, wanted, dim=0) > 0.99
     assert {p.dtype for p in adapter.parameters(policy.model).values()} == {torch.float32}
 

@@ -41,7 +41,7 @@ def cost(folder, seed="0"):
     import pytest
 
     from kit.hub.mirror.sync import Mirror
-    from kit.train import grpo, keeper, warm_start
+    from kit.train import callbacks, grpo, warm_start
     from tests.hub.loopback import Hub
 
     hub = Hub(Path(tempfile.mkdtemp()), pytest.MonkeyPatch())
@@ -53,10 +53,10 @@ def cost(folder, seed="0"):
 
     spent = {}
     for owner, name in (
-        (keeper.Keeper, "save"),
+        (callbacks.Checkpointing, "save"),
         (warm_start, "_save"),
         (grpo, "save_result"),
-        (keeper, "append_rows"),
+        (callbacks, "append_rows"),
         (grpo, "append_rows"),
         (Mirror, "restore"),
         (Mirror, "close"),

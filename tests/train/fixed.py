@@ -1,17 +1,22 @@
 """Fixed samples, and the gradients that a trainer takes from them."""
 
+from types import SimpleNamespace
+
 import torch
 from transformers import TrainerCallback
 
+import kit
 from kit.config import Config
 from kit.model import adapter
-from kit.train.rows import Row
+from kit.train.trajectory import Trajectory
 
 END, LIMIT = 2, 6
 
 
 def group(prompt, *members):
-    return [Row(prompt, ids, mask or (1,) * len(ids), reward) for ids, reward, mask in members]
+    return [
+        Trajectory(prompt, ids, mask or (1,) * len(ids), reward) for ids, reward, mask in members
+    ]
 
 
 ROWS = [
@@ -67,17 +72,40 @@ def take_steps(policy, trainer):
     return gradients.steps, [row for row in trainer.state.log_history if "loss" in row]
 
 
-def kit_steps(policy, settings, rows=ROWS):
-    from kit.train.trainers import Trainer, borrowed
+class FixedExperience:
+    """Gives a step fixed rows, and leaves the graph of their prompts behind as sampling does."""
 
-    def draw(trainer):
-        if policy.engine:  # leave the prompts' graph behind, as real sampling does
-            policy.draw([(row.prompt, 0) for row in rows], settings.sampling(None))
-        return rows, {}
+    rewards = ()
+    curriculum = SimpleNamespace(metrics=dict)
 
-    with borrowed(policy, settings):
-        reference = adapter.snapshot(policy.model)
-        return take_steps(policy, Trainer(policy, settings, draw, LIMIT, reference))
+    def __init__(self, rows, settings):
+        self.rows, self.sampling = rows, settings.sampling(None)
+
+    def sample(self, sampler, *_):
+        requests = [(row.prompt, 0) for row in self.rows]
+        _, work = sampler.policy.draw(requests, self.sampling, sampler.keep_graph)
+        sampler.work += [work] if work else []
+
+    def draw_states(self, count):
+        return []
+
+    def reward(self, *_, **__):
+        return []
+
+    def trajectories(self, *_):
+        return self.rows
+
+
+def kit_steps(policy, settings, rows=ROWS, teachers=(), task=None):
+    from kit.train.step import GrpoStep
+    from kit.train.teachers import Teachers
+    from kit.train.trl import Trainer, lent
+
+    reference = adapter.snapshot(policy.model)
+    teachers = Teachers(teachers, policy, task or kit.Task())
+    step = GrpoStep(policy, settings, FixedExperience(rows, settings), reference, teachers)
+    with lent(policy):
+        return take_steps(policy, Trainer(policy, settings, step, LIMIT))
 
 
 def stock_steps(policy, settings, rows_at_once=4):

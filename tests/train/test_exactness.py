@@ -7,15 +7,14 @@ import torch
 
 from kit.model import score
 from kit.train import update
-from tests.policies import load
+from tests.policies import load, on_the_plain_path
 from tests.train.fixed import ROWS, assert_close, config, kit_steps, stock_steps
 
 
 def compare(folder, settings, tokens=None, plain=False):
     policy = load(folder)
     policy.budget.tokens = tokens or policy.budget.tokens
-    policy.engine = None if plain else policy.engine
-    ours, logs = kit_steps(policy, settings)
+    ours, logs = kit_steps(on_the_plain_path(policy) if plain else policy, settings)
     theirs, expected = stock_steps(load(folder), settings)
     assert_close(ours, theirs)
     assert [row["loss"] for row in logs] == pytest.approx([r["loss"] for r in expected], abs=1e-4)
@@ -51,8 +50,23 @@ def test_each_architecture_gives_stock_trls_update(architecture):
     compare(architecture, config())
 
 
-def test_the_fallback_gives_stock_trls_update(tiny_model):
-    compare(tiny_model, config(beta=0.5), tokens=30, plain=True)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_fallback_gives_stock_trls_update(tiny_model, checkpointing):
+    settings = config(beta=0.5, gradient_checkpointing=checkpointing)
+    compare(tiny_model, settings, tokens=30, plain=True)
+
+
+def test_a_step_that_overflows_fp16_is_taken_again_at_a_lower_loss_scale(tiny_model):
+    """Raw rewards this large make the scaled gradient overflow."""
+    rows = [replace(row, reward=row.reward and row.reward * 1e3) for row in ROWS]
+    settings, half = config(steps=1, scale_rewards="none"), load(tiny_model, precision="fp16")
+    finite = []
+    first = next(p for p in half.model.parameters() if p.requires_grad)
+    first.register_hook(lambda grad: finite.append(bool(grad.isfinite().all())))
+    (gradient,), (log,) = kit_steps(half, settings, rows)
+    (wanted,), _ = kit_steps(load(tiny_model), settings, rows)
+    assert (finite[0], finite[-1]) == (False, True) and "skipped" not in log
+    assert (gradient - wanted).norm() < 0.02 * wanted.norm()
 
 
 def test_running_out_of_memory_midway_halves_the_batch_and_changes_nothing(
@@ -74,7 +88,15 @@ def test_running_out_of_memory_midway_halves_the_batch_and_changes_nothing(
 
 
 def test_tied_groups_and_repeats_arent_scored():
-    assert update.merged(ROWS, 4) == {0: [0, 1], 2: [2], 3: [3], 8: [8], 9: [9], 10: [10], 11: [11]}
+    assert update.distinct(ROWS, 4) == {
+        0: [0, 1],
+        2: [2],
+        3: [3],
+        8: [8],
+        9: [9],
+        10: [10],
+        11: [11],
+    }
 
 
 def test_a_step_of_only_tied_groups_has_a_zero_gradient(policy):
@@ -84,13 +106,13 @@ def test_a_step_of_only_tied_groups_has_a_zero_gradient(policy):
 
 def test_no_pass_holds_more_tokens_than_the_budget_at_ten_times_the_groups(policy, monkeypatch):
     rows = [replace(row, prompt=(100 + i, *row.prompt)) for i in range(10) for row in ROWS]
-    sizes, real = [], policy.engine.forward
+    sizes, real = [], policy.engine.decoder.forward
 
-    def measured(tokens, *rest):
+    def measured(layers, tokens, *rest):
         sizes.append(len(tokens) * torch.is_grad_enabled())
-        return real(tokens, *rest)
+        return real(layers, tokens, *rest)
 
-    monkeypatch.setattr(policy.engine, "forward", measured)
+    monkeypatch.setattr(policy.engine.decoder, "forward", measured)
     policy.budget.tokens = 64
     kit_steps(policy, config(groups=30, steps=1), rows)
     assert 0 < max(sizes) <= 64 < sum(sizes)

@@ -40,7 +40,10 @@ def test_a_non_finite_gradient_is_skipped(policy, tmp_path, capsys):
     weights = [(f / checkpoints.WEIGHTS).read_bytes() for f in checkpoints.completed(tmp_path)]
     assert weights[0] == weights[1] != weights[2]
     assert all(weight.isfinite().all() for weight in adapter.read(tmp_path / "adapter").values())
-    assert run.metrics()[1]["grad_norm"] == "nan"
+    assert [("skipped" in row, "grad_norm" in row) for row in run.metrics()][:2] == [
+        (False, True),
+        (True, False),
+    ]
     assert "step 2 had a non-finite gradient" in capsys.readouterr().out
 
 
@@ -126,3 +129,10 @@ def test_training_on_drops_the_score_of_the_earlier_weights(policy, tmp_path):
 def test_a_reward_for_a_part_that_isnt_there_is_refused(policy, tmp_path):
     with pytest.raises(KitError, match="isn't a part of"):
         kit.grpo(policy, Echo(), run_in(tmp_path), rewards=[kit.Reward(noise, task="sums")])
+
+
+def test_weights_outside_the_adapter_that_would_train_are_refused_first(policy, tmp_path):
+    policy.model.get_input_embeddings().requires_grad_(True)
+    with pytest.raises(KitError, match=r"embed_tokens\.weight isn't frozen"):
+        kit.grpo(policy, Echo(), run := run_in(tmp_path, steps=1), rewards=[noise])
+    assert not run.metrics()

@@ -219,3 +219,35 @@ def test_a_failure_or_the_stop_button_saves_finished_steps(policy, task, tmp_pat
         grpo(policy, task, tmp_path, [fragile])
     assert same(adapter.read(checkpoints.folder_of(tmp_path, 3)), adapter.snapshot(policy.model))
     assert isinstance(policy("Hello"), str)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, None], ids=str)
+def test_a_signal_or_a_failure_ends_validation_at_once_and_saves_its_step(
+    policy, task, tmp_path, stop
+):
+    scored, real = [], task.score
+
+    def score(episode):
+        if episode.problem.split != "validation":
+            return real(episode)
+        scored.append(episode)
+        return signal.raise_signal(stop) if stop else 1 / 0
+
+    task.score, before = score, signal.getsignal(signal.SIGTERM)
+    raised = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit}
+    with pytest.raises(raised.get(stop, ZeroDivisionError)):
+        grpo(policy, task, tmp_path, validate_every=3, validation_episodes=4, save_every=0)
+    assert len(scored) == 1 and signal.getsignal(signal.SIGTERM) == before
+    assert same(adapter.read(checkpoints.folder_of(tmp_path, 3)), adapter.snapshot(policy.model))
+    assert steps_of(grpo(policy, task, tmp_path, validation_episodes=4)) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_finished_adapter_outlives_a_failure_in_further_training(policy, task, tmp_path):
+    def fragile(completions, trainer_state, **_):
+        return 1 / 0 if trainer_state and trainer_state.global_step == 3 else noise(completions)
+
+    grpo(policy, task, tmp_path, [fragile], steps=2)
+    finished = adapter.read(tmp_path / "adapter")
+    with pytest.raises(KitError):
+        grpo(policy, task, tmp_path, [fragile], steps=6)
+    assert same(adapter.read(tmp_path / "adapter"), finished)

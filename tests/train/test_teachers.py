@@ -11,12 +11,10 @@ import kit
 from kit import KitError, Teacher
 from kit.bench.workload import noise
 from kit.model import adapter, teacher
-from kit.model.score import plain_log_probs
-from kit.train.teaching import Faculty
-from kit.train.trainers import Trainer, borrowed
+from kit.train.teachers import Teachers
 from tests import tiny
-from tests.policies import load
-from tests.train.fixed import LIMIT, ROWS, assert_close, config, take_steps
+from tests.policies import load, plain_engine
+from tests.train.fixed import ROWS, assert_close, config, kit_steps
 
 SMALL = {"steps": 3, "groups": 2, "group_size": 4, "max_new_tokens": 3, "warmup_steps": 0}
 
@@ -39,29 +37,20 @@ def scores_by_peft(base, folder=None):
     model = AutoModelForCausalLM.from_pretrained(base)
     with torch.no_grad():
         model = PeftModel.from_pretrained(model, folder) if folder else model
-        return plain_log_probs(model, [(row.prompt, row.completion) for row in ROWS], 0.9)
+        return plain_engine(model).log_probs([row.pair for row in ROWS], 0.9)
 
 
 def first_gradient(policy, teachers, rows=ROWS, task=None, **settings):
-    settings = config(steps=1, **settings)
-
-    def draw(trainer):
-        policy.draw([(row.prompt, 0) for row in rows], settings.sampling(None))
-        return rows, {}
-
-    faculty = Faculty(teachers, policy, task or kit.Task())
-    with borrowed(policy, settings):
-        trainer = Trainer(policy, settings, draw, LIMIT, adapter.snapshot(policy.model), faculty)
-        return take_steps(policy, trainer)[0][0]
+    return kit_steps(policy, config(steps=1, **settings), rows, teachers, task)[0][0]
 
 
 def gradient_by_hand(policy, term_of):
     """Differentiate the teacher's part of dapo's loss, row by row on the plain path."""
-    student = plain_log_probs(policy.model, [(row.prompt, row.completion) for row in ROWS], 0.9)
+    student = plain_engine(policy.model).log_probs([row.pair for row in ROWS], 0.9)
     mask = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.mask) for row in ROWS], True)
     loss = -(term_of(student.detach()) * student * mask).sum() / mask.sum()
-    slopes = torch.autograd.grad(loss, list(adapter.parameters(policy.model).values()))
-    return torch.cat([slope.flatten() for slope in slopes])
+    parts = torch.autograd.grad(loss, list(adapter.parameters(policy.model).values()))
+    return torch.cat([part.flatten() for part in parts])
 
 
 @pytest.mark.parametrize("settings", [{}, {"beta": 0.5}, {"gradient_checkpointing": True}], ids=str)
@@ -114,13 +103,13 @@ def test_a_run_teaches_its_grpo_weights_and_shifts_from_its_warm_start(tiny_mode
     settings = {"warm_start_steps": 2, "learning_rate": 1e-2}
     kit.warm_start(load(tiny_model), kit.load_task("lookup"), kit.Run(tmp_path, **SMALL | settings))
     run = train(tiny_model, tmp_path, **settings)
-    faculty = Faculty([Teacher(run, "shift")], load(tiny_model), kit.Task())
+    teachers = Teachers([Teacher(run, "shift")], load(tiny_model), kit.Task())
     after = scores_by_peft(tiny_model, tmp_path / "adapter")
     wanted = after - scores_by_peft(tiny_model, tmp_path / "checkpoints" / "sft")
     assert wanted.abs().max() > 0.01
-    lessons = faculty.lessons(ROWS, 1, 0.9)
+    scores = teachers.score(ROWS, 1, 0.9)
     for i, row in enumerate(ROWS):
-        term = lessons[i][0].term(None)
+        term = scores[i][0].term(None)
         assert torch.allclose(term, wanted[i, : len(row.completion)], atol=1e-4)
 
 

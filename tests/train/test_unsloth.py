@@ -1,65 +1,79 @@
-"""The trainers that a GPU user gets. Unsloth's kernels aren't exercised: they need a card."""
+"""The default back end: Unsloth loads the model, and the kit's engine and TRL train it."""
 
+import json
 import os
 import subprocess
 import sys
-from itertools import pairwise
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from tests.policies import load
-from tests.train.fixed import assert_close
-from tests.train.rewritten import CASES, observe
+import kit
+from tests import tiny
+from tests.policies import load, on_the_plain_path
+from tests.train import fixed
+
+
+def saved(folder, like, model_type="llama", **loading):
+    """Save a tiny model in bf16, as real ones are. Triton's kernels need heads of 16 or more."""
+    built = tiny.build(folder / "fp32", model_type, like, hidden_size=64, head_dim=16)
+    model = AutoModelForCausalLM.from_pretrained(built, dtype=torch.bfloat16, **loading)
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(like).save_pretrained(folder)
+    return str(folder)
 
 
 @pytest.fixture(scope="module")
-def rewritten(tiny_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unsloth")
-    command = [sys.executable, "-m", "tests.train.in_unsloth", tiny_model, folder]
-    environment = os.environ | {"UNSLOTH_COMPILE_LOCATION": str(folder / "cache")}
+def models(tiny_model, tmp_path_factory):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return {
+        "4-bit": saved(tmp_path_factory.mktemp("nf4"), tiny_model, quantization_config=nf4),
+        "qwen2": saved(tmp_path_factory.mktemp("qwen2"), tiny_model, "qwen2"),
+        "llama": saved(tmp_path_factory.mktemp("llama"), tiny_model),
+    }
+
+
+@pytest.fixture(scope="module", params=["cpu", "gpu"])
+def seen(request, models, tmp_path_factory):
+    folder, gpu = tmp_path_factory.mktemp(request.param), request.param == "gpu"
+    cases = {name: [model, {"precision": "fp16"} if gpu else {}] for name, model in models.items()}
+    command = [sys.executable, "-m", "tests.train.with_unsloth", request.param, json.dumps(cases)]
+    environment = os.environ | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "UNSLOTH_COMPILE_LOCATION": str(folder / "cache"),
+        "UNSLOTH_CPU_FROZEN_BF16": "training",  # Unsloth's own choice on most CPUs
+    }
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return torch.load(folder / "seen.pt")
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    extra = {"gpu": gpu, "run": kit.Run(folder / "run"), "printed": done.stdout + done.stderr}
+    return torch.load(folder / "seen.pt") | extra
 
 
-@pytest.fixture(scope="module")
-def plain(tiny_model, tmp_path_factory):
-    return observe(lambda: load(tiny_model), tmp_path_factory.mktemp("plain"))
+def test_unsloth_has_patched_what_it_does_for_users_and_the_trainers_are_still_trls(seen):
+    assert seen["device"] == ("cuda" if seen["gpu"] else "cpu")
+    assert seen["llama"]["forward"].startswith("unsloth") == seen["gpu"]
+    assert seen["llama"]["stored"] == (torch.float16 if seen["gpu"] else torch.bfloat16)
+    assert "unsloth" in str(seen["trl's"]).lower()
+    assert {"trl.trainer.grpo_trainer", "trl.trainer.sft_trainer"} <= set(seen["kit's"])
+    assert "unsloth" not in str(seen["kit's"]).lower()
 
 
-def test_unsloth_changes_none_of_the_settings(rewritten, plain):
-    assert (rewritten["base"], plain["base"]) == ("UnslothGRPOTrainer", "GRPOTrainer")
-    assert rewritten["settings"] == plain["settings"]
+@pytest.mark.parametrize("name", ["llama", "qwen2", "4-bit"])
+def test_the_fast_path_gives_the_update_of_the_plain_one_without_unsloth(seen, models, name):
+    assert f"unsloth, {'fp16' if seen['gpu'] else 'fp32'}" in seen[name]["policy"]
+    assert "fast path" in seen[name]["policy"]
+    assert ("4-bit" in seen[name]["policy"]) == (name == "4-bit")
+    plain = on_the_plain_path(load(models[name]))
+    (wanted,), _ = fixed.kit_steps(plain, fixed.config(steps=1))
+    tolerance = 0.03 if seen["gpu"] or name == "4-bit" else 1e-4
+    assert (seen[name]["gradient"] - wanted).norm() < tolerance * wanted.norm()
 
 
-def test_advantages_are_the_same_and_groups_stay_together(rewritten, plain):
-    assert rewritten["batches"] == plain["batches"]
-    for prompts, _ in rewritten["batches"]:
-        changes = sum(a != b for a, b in pairwise(prompts))
-        assert changes == len(set(map(tuple, prompts))) - 1
-
-
-@pytest.mark.parametrize("case", [*CASES, "in batches"])
-def test_the_gradients_are_the_same(rewritten, plain, case):
-    assert_close(rewritten[case], plain[case])
-
-
-def test_the_warm_start_has_the_same_losses(rewritten, plain):
-    ours, theirs = ([row["loss"] for row in seen["rows"][:3]] for seen in (rewritten, plain))
-    assert ours == pytest.approx(theirs, rel=1e-3)
-
-
-def test_the_adapter_changes_and_kl_is_against_the_warm_start(rewritten):
-    assert all(
-        not rewritten["sft"][name].equal(weight) for name, weight in rewritten["grpo"].items()
-    )
-    assert all(weight.any() for weight in rewritten["sft"].values())  # so it isn't the base model
-    kl = [row["kl"] for row in rewritten["rows"] if row["stage"] == "grpo"]
-    assert abs(kl[0]) < 1e-7 < 1e-5 < kl[-1]
-
-
-def test_teachers_are_refused_because_unsloths_loss_cant_take_their_advantages(rewritten, plain):
-    assert plain["takes per-token advantages"] and "teachers refused" not in plain
-    assert not rewritten["takes per-token advantages"]
-    assert 'backend="transformers"' in rewritten["teachers refused"]
+def test_a_whole_run_with_a_teacher_loses_no_step_and_prints_no_banner(seen):
+    rows = seen["run"].metrics()
+    assert [row["stage"] for row in rows] == ["sft"] * 2 + ["grpo"] * 3
+    assert all(row["grad_norm"] > 0 for row in rows)
+    assert all(row["entropy"] > 0 and "teacher/term" in row for row in rows[2:])
+    assert abs(rows[2]["kl"]) < 1e-6 < rows[-1]["kl"]
+    assert "====" not in seen["printed"] and not seen["run"].record.environment.fallbacks

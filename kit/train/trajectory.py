@@ -1,15 +1,15 @@
-"""An episode as the token row that a trainer learns from."""
+"""An episode as the tokens that a trainer learns from."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kit.model.tree import Tokens
+from kit.model.tree import Pair, Tokens
 from kit.types import Episode
 
 
 @dataclass(frozen=True)
-class Row:
+class Trajectory:
     """`mask` is 1 on the completion's tokens that the policy wrote, and 0 on the environment's."""
 
     prompt: Tokens
@@ -18,8 +18,12 @@ class Row:
     reward: float | None = None
     task: str = ""  # its part of a mixture
 
+    @property
+    def pair(self) -> Pair:
+        return self.prompt, self.completion
 
-def row_of(episode: Episode, reward: float | None = None) -> Row:
+
+def trajectory_of(episode: Episode, reward: float | None = None) -> Trajectory:
     """Each turn's prompt extends the turn before, so the last turn holds the whole conversation."""
     replies = [turn.reply for turn in episode.turns]
     whole = replies[-1].prompt_ids + replies[-1].ids
@@ -29,4 +33,4 @@ def row_of(episode: Episode, reward: float | None = None) -> Row:
         mask[start : start + len(reply.ids)] = [1] * len(reply.ids)
     start = len(replies[0].prompt_ids)
     task = str(episode.problem.data.get("task", ""))
-    return Row(whole[:start], whole[start:], tuple(mask[start:]), reward, task)
+    return Trajectory(whole[:start], whole[start:], tuple(mask[start:]), reward, task)

@@ -1,0 +1,215 @@
+"""The model's forward pass, as the kit's own loop over its layers.
+
+It takes only weights and linear layers from the loaded model. So it doesn't matter whose code
+loaded the model or which `forward` methods were replaced, as Unsloth's are on a GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
+
+from kit.model import families
+from kit.model.linear import Merged, Projection, prepared
+
+# Takes a layer's number, [tokens, heads of q, k and v, head size] and the layer's window.
+Attention = Callable[[int, Tensor, int | None], Tensor]
+# Applies a projection to an input, and adds a residual.
+Project = Callable[[Any, Tensor, Tensor | None], Tensor]
+
+
+def apply(projection: Projection | Merged, x: Tensor, residual: Tensor | None) -> Tensor:
+    return projection(x, residual)
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str  # full_attention or sliding_attention
+    qkv: Any
+    out: Any
+    gate_up: Any
+    down: Any
+    qk_gain: Tensor | None
+    out_gain: Tensor | None
+    down_gain: Tensor | None
+
+    def merged(self) -> Layer:
+        parts = ("qkv", "out", "gate_up", "down")
+        merged: dict[str, Any] = {name: Merged(getattr(self, name)) for name in parts}
+        return replace(self, **merged)
+
+
+class _Normalize(torch.autograd.Function):
+    """Divides rows by their length. With a gain of sqrt(size), that is an RMS norm."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, epsilon: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(epsilon)
+        y: Tensor = x / length
+        ctx.save_for_backward(y, length)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        y, length = ctx.saved_tensors
+        along: Tensor = torch.linalg.vecdot(grad_output, y)[..., None]
+        return torch.addcmul(grad_output, y, along, value=-1).div_(length), None
+
+
+class _Gate(torch.autograd.Function):
+    """The MLP's activation(gate) * up. The activation is computed again, to save its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        ctx.activation, (gate, up) = activation, gate_up.chunk(2, dim=1)
+        return activation(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        gate, up = ctx.saved_tensors[0].detach().chunk(2, dim=1)
+        with torch.enable_grad():
+            active = ctx.activation(gate.requires_grad_())
+        (grad_gate,) = torch.autograd.grad(active, gate, grad_output * up)
+        return torch.cat([grad_gate, active.mul_(grad_output)], dim=1), None
+
+
+class Decoder:
+    """The residual stream stays in fp32, so only projections and attention can overflow fp16."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        base = model.get_base_model()
+        config = self.config = base.config
+        self.family = families.FAMILIES[config.model_type]
+        self.dtype = dtype
+        self.embedding: Tensor = base.get_input_embeddings().weight.detach()
+        self.head: Tensor = base.get_output_embeddings().weight.detach().to(dtype)
+        self.device = self.head.device
+        self._apply_head = prepared(self.head)
+        self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.activation = ACT2FN[getattr(config, "hidden_activation", None) or config.hidden_act]
+
+        size, kinds = families.head_size(config), families.layer_types(config)
+        self.shape = Shape(len(kinds), config.num_attention_heads, config.num_key_value_heads, size)
+        self._epsilons = {
+            n: torch.tensor((n * config.rms_norm_eps) ** 0.5, device=self.device)
+            for n in (config.hidden_size, size)
+        }
+        self._ropes = {kind: self._rope(kind) for kind in set(kinds)}
+        self.layers = [self._layer(*pair) for pair in zip(base.model.layers, kinds, strict=True)]
+        self._final_gain = self._gain(base.model.norm)
+
+    def forward(
+        self,
+        layers: Sequence[Layer],
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        project: Project = apply,
+        checkpointing: bool = False,
+    ) -> Tensor:
+        """Return the last hidden states of a flat row of tokens: [tokens, hidden size]."""
+        x = self.embedding.index_select(0, tokens).float()
+        if self.family.scaled_embedding:
+            x = x * x.shape[1] ** 0.5
+        rotations = {}
+        for kind, (frequencies, factor) in self._ropes.items():
+            angles = positions.view(-1, 1, 1) * frequencies
+            rotations[kind] = angles.cos().mul_(factor), angles.sin().mul_(factor)
+        for number, layer in enumerate(layers):
+            run = partial(self._block, number, layer, rotations[layer.kind], attention, project)
+            x = checkpoint(run, x, use_reentrant=False) if checkpointing else run(x)
+        return self._normalize(x) * self._final_gain
+
+    def _block(
+        self,
+        number: int,
+        layer: Layer,
+        rotation: tuple[Tensor, Tensor],
+        attention: Attention,
+        project: Project,
+        x: Tensor,
+    ) -> Tensor:
+        def add(projection: Any, inputs: Tensor, gain: Tensor | None) -> Tensor:
+            if gain is None:
+                return project(projection, inputs, x)
+            return x + self._normalize(project(projection, inputs, None).float()) * gain
+
+        size, (cos, sin) = self.shape.head_size, rotation
+        qkv = project(layer.qkv, self._normalize(x), None).view(len(x), -1, size)
+        if layer.qk_gain is not None:
+            qk, v = qkv.float().tensor_split([len(layer.qk_gain)], dim=1)
+            qkv = torch.cat([self._normalize(qk) * layer.qk_gain, v], dim=1)
+        qkv = torch.addcmul(qkv * cos, qkv.roll(size // 2, -1), sin)
+        window = self.config.sliding_window if layer.kind == "sliding_attention" else None
+        x = add(layer.out, attention(number, qkv, window), layer.out_gain)
+
+        gate_up = project(layer.gate_up, self._normalize(x), None)
+        return add(layer.down, _Gate.apply(gate_up, self.activation), layer.down_gain)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.cap(self._apply_head(hidden.to(self.dtype), None).float())
+
+    def cap(self, logits: Tensor) -> Tensor:
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        y: Tensor = _Normalize.apply(x, self._epsilons[x.shape[-1]])
+        return y
+
+    def _gain(self, norm: Any) -> Tensor:
+        weight: Tensor = norm.weight.detach().float()
+        gain: Tensor = (weight + self.family.norm_offset) * len(weight) ** 0.5
+        return gain
+
+    def _rope(self, kind: str) -> tuple[Tensor, Tensor]:
+        """Return a frequency and a factor for each number in the heads of q, k and v.
+
+        Values don't rotate, and the queries' factor includes the scale of attention's scores.
+        """
+        frequencies, factor = families.rope(self.config, kind)
+        shape = self.shape
+        scale = getattr(self.config, "query_pre_attn_scalar", shape.head_size) ** -0.5
+        counts = torch.tensor([shape.heads, shape.kv_heads, shape.kv_heads])
+        by_head = torch.tensor([[1, factor * scale], [1, factor], [0, 1.0]])
+        rotates, factors = by_head.repeat_interleave(counts, dim=0).to(self.device).chunk(2, dim=1)
+        return torch.cat([-frequencies, frequencies]).to(self.device) * rotates, factors
+
+    def _layer(self, module: Any, kind: str) -> Layer:
+        attention, mlp, family = module.self_attn, module.mlp, self.family
+        before_mlp = "pre_feedforward" if family.post_norms else "post_attention"
+        qk_gain = None
+        if family.qk_norm:
+            q_gain = self._gain(attention.q_norm).expand(self.shape.heads, -1)
+            k_gain = self._gain(attention.k_norm).expand(self.shape.kv_heads, -1)
+            qk_gain = torch.cat([q_gain, k_gain])
+
+        def gain(name: str) -> Tensor:
+            return self._gain(getattr(module, f"{name}_layernorm"))
+
+        qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+        return Layer(
+            kind,
+            qkv=Projection(qkv, gain("input"), self.dtype),
+            out=Projection([attention.o_proj], None, self.dtype),
+            gate_up=Projection([mlp.gate_proj, mlp.up_proj], gain(before_mlp), self.dtype),
+            down=Projection([mlp.down_proj], None, self.dtype),
+            qk_gain=qk_gain,
+            out_gain=gain("post_attention") if family.post_norms else None,
+            down_gain=gain("post_feedforward") if family.post_norms else None,
+        )

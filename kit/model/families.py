@@ -1,0 +1,65 @@
+"""How the model families that the engine serves differ from Llama, as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+
+@dataclass(frozen=True)
+class Family:
+    """Biases, sliding windows and RoPE scaling need no entry: they are read from the model."""
+
+    norm_offset: float = 0.0  # added to the weights of each RMS norm
+    scaled_embedding: bool = False  # by the square root of the hidden size
+    qk_norm: bool = False  # each head's query and key are normalised
+    post_norms: bool = False  # the outputs of attention and of the MLP are normalised
+
+
+# The key is the config's `model_type`. Tests hold each family to Transformers' own results.
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(qk_norm=True),
+    "gemma": Family(norm_offset=1, scaled_embedding=True),
+    "gemma2": Family(norm_offset=1, scaled_embedding=True, post_norms=True),
+    "gemma3_text": Family(norm_offset=1, scaled_embedding=True, post_norms=True, qk_norm=True),
+}
+
+
+def obstacle(config: Any) -> str | None:
+    """Say why the engine can't serve a model, if it can't."""
+    if config.model_type not in FAMILIES:
+        return f"the fast path doesn't know the architecture `{config.model_type}`"
+    if any(kind in str(config.rope_parameters) for kind in ("dynamic", "longrope")):
+        return "this model's positions depend on the sequence length"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "this model's attention isn't causal"
+    return None
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", 0) or int(config.hidden_size // config.num_attention_heads)
+
+
+def layer_types(config: Any) -> list[str]:
+    """Return "full_attention" or "sliding_attention" for each layer."""
+    kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return list(getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers)
+
+
+def rope(config: Any, layer_type: str) -> tuple[Tensor, float]:
+    """Return the frequencies of a kind of layer's rotary embedding, and the factor on its table."""
+    by_layer = layer_type in config.rope_parameters
+    parameters = config.rope_parameters[layer_type] if by_layer else config.rope_parameters
+    if parameters["rope_type"] == "default":
+        size = head_size(config)
+        return 1 / parameters["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+    scaled = ROPE_INIT_FUNCTIONS[parameters["rope_type"]]
+    frequencies, factor = scaled(config, layer_type=layer_type if by_layer else None)
+    return frequencies, factor

@@ -1,0 +1,78 @@
+"""The plain path: the model's own `generate` and forward pass, with a padded row for each reply.
+
+It serves any architecture, and it is what the fast path is checked against.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from kit.model import batching
+from kit.model.sample import Completion, Request
+from kit.model.tree import Pair, Tokens, inputs_of
+from kit.types import Sampling
+
+
+class PlainEngine:
+    """It has `Engine`'s methods, and ignores their arguments for reusing work."""
+
+    name = "plain path"
+
+    def __init__(self, model: Any, dtype: torch.dtype, pad: int) -> None:
+        self.model, self.dtype, self.pad = model, dtype, pad
+        self.device = model.get_input_embeddings().weight.device
+
+    def batches(self, sequences: Sequence[Tokens], budget: int, extra: int = 0) -> Iterator[range]:
+        return batching.padded(sequences, budget, extra)
+
+    @torch.no_grad()
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, stop: Collection[int], *_: object
+    ) -> tuple[list[Completion], None]:
+        rows = [torch.tensor(prompt, device=self.device) for prompt, _ in requests]
+        ids = pad_sequence(rows, batch_first=True, padding_value=self.pad, padding_side="left")
+        mask = pad_sequence([torch.ones_like(row) for row in rows], True, padding_side="left")
+        shape = {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k")}
+        config = GenerationConfig(
+            max_new_tokens=sampling.max_new_tokens,
+            min_new_tokens=0 if stop else sampling.max_new_tokens,
+            do_sample=sampling.temperature > 0,
+            repetition_penalty=1.0,  # or the model's own default would bend the distribution
+            eos_token_id=list(stop) or None,
+            pad_token_id=self.pad,
+            use_cache=True,
+            **(shape if sampling.temperature > 0 else {}),
+        )
+        torch.manual_seed(requests[0][1])
+        training = self.model.training
+        self.model.eval()  # gradient checkpointing would turn the KV cache off
+        try:
+            output = self.model.generate(
+                input_ids=ids, attention_mask=mask, generation_config=config
+            )
+        finally:
+            self.model.train(training)
+        completions = []
+        for reply in output[:, ids.shape[1] :].tolist():
+            end = next((i + 1 for i, token in enumerate(reply) if token in stop), len(reply))
+            completions.append(Completion(tuple(reply[:end])))
+        return completions, None
+
+    def log_probs(self, pairs: Sequence[Pair], temperature: float = 1.0, *_: object) -> Tensor:
+        rows = [torch.tensor(inputs_of(pair), device=self.device) for pair in pairs]
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            ids = pad_sequence(rows, batch_first=True)
+            logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        scores = []
+        for row, (prompt, reply) in zip(logits.unbind(), pairs, strict=True):
+            window = row[len(prompt) - 1 :][: len(reply)].float() / temperature
+            targets = torch.tensor(reply, device=self.device)
+            scores.append(window.log_softmax(-1).gather(1, targets[:, None])[:, 0])
+        return pad_sequence(scores, batch_first=True)

@@ -1,0 +1,78 @@
+"""A check of a loaded model on the machine that it will train on. It takes a second or two."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kit.model import adapter
+from kit.model.chat import Chat
+from kit.model.engine import Engine
+from kit.model.plain import PlainEngine
+from kit.model.sample import NotFinite
+from kit.types import Query, Sampling
+
+_QUESTIONS = ("Name a colour.", "Name a large round fruit.")
+_SAMPLING = Sampling(max_new_tokens=4)
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """How far the fast path is from the model's own forward and backward passes."""
+
+    sampling: float  # in the mean log-prob of a sampled reply's tokens
+    scoring: float  # in a token's log-prob
+    gradient: float  # as a share of the gradient's length
+
+    def beyond(self, limits: Gaps) -> str | None:
+        for name, gap in vars(self).items():
+            if not gap <= getattr(limits, name):
+                return f"the fast path's {name} differs from the model's own by {gap:.2g}"
+        return None
+
+
+# What rounding alone may do: in fp32, and in half precision or 4 bits.
+EXACT, ROUGH = Gaps(2e-3, 2e-3, 1e-2), Gaps(0.25, 0.5, 0.25)
+
+
+def measure(model: Any, chat: Chat, engine: Engine | PlainEngine, plain: PlainEngine) -> Gaps:
+    """Sample, score and take a gradient as a training step does, and again on the plain path.
+
+    Raises NotFinite if any of it overflows.
+    """
+    prompts = [chat.prompt(Query([{"role": "user", "content": text}])) for text in _QUESTIONS]
+    requests = [(prompt, seed) for prompt in prompts for seed in range(2)]
+    generator = torch.Generator().manual_seed(0)
+    nudged = {  # a new adapter is zero, which would hide a fault in LoRA's part
+        name: weight + 0.003 * torch.randn(weight.shape, generator=generator)
+        for name, weight in adapter.snapshot(model).items()
+    }
+    eager = torch.compiler.set_stance("force_eager")  # Unsloth would compile its layers first
+    with adapter.swapped(model, nudged), torch.enable_grad(), eager:
+        if engine is plain:  # `generate` can't be given what isn't finite, so look first
+            _with_gradient(model, plain.log_probs([(prompt, (chat.end,)) for prompt in prompts]))
+        completions, work = engine.generate(requests, _SAMPLING, chat.stop, None, 1024)
+        pairs = [(prompt, c.ids) for (prompt, _), c in zip(requests, completions, strict=True)]
+        scores, gradient = _with_gradient(model, engine.log_probs(pairs, 1.0, work))
+        expected, wanted = _with_gradient(model, plain.log_probs(pairs))
+    drift = [
+        abs(c.log_prob - float(row.sum())) / len(c.ids)
+        for c, row in zip(completions, expected, strict=True)
+        if c.log_prob is not None
+    ]
+    return Gaps(
+        sampling=max(drift, default=0.0),
+        scoring=float((scores - expected).abs().max()),
+        gradient=float((gradient - wanted).norm() / wanted.norm()),
+    )
+
+
+def _with_gradient(model: Any, scores: Tensor) -> tuple[Tensor, Tensor]:
+    parts = torch.autograd.grad(scores.sum(), list(adapter.parameters(model).values()))
+    gradient = torch.cat([part.flatten() for part in parts])
+    if not (scores.isfinite().all() and gradient.isfinite().all()):
+        raise NotFinite("The model's output or its gradient isn't finite.")
+    return scores.detach(), gradient

@@ -1,0 +1,204 @@
+"""What keeps a stage's work safe: its log, its checkpoints, resuming and the stop button."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from tqdm.auto import tqdm
+from transformers import TrainerCallback, set_seed
+
+from kit.model import adapter
+from kit.model.policy import LoraPolicy
+from kit.runs import checkpoints
+from kit.runs.files import append_rows, rewind_rows
+from kit.runs.folder import Run
+from kit.train import ranks
+from kit.train.signals import Signals
+from kit.types import KitError, seed_of
+
+_MOST_SKIPPED = 3  # steps in a row with a gradient that isn't finite, which stop a run
+_LABELS = {"sft": "Warm start", "grpo": "GRPO"}
+
+
+@dataclass
+class Progress:
+    """What a checkpoint's state.json holds. Every random stream is seeded by the step."""
+
+    step: int = 0
+    scheduler_step: int = 0
+    curriculum: dict[str, Any] = field(default_factory=dict)
+    best_step: int | None = None
+    best_score: float | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> Progress:
+        state = checkpoints.state_of(folder)
+        return cls(**{name: state[name] for name in vars(cls()) if name in state})
+
+
+def _resume_point(run: Run, stage: str) -> Path | None:
+    """Return the newest whole checkpoint, and cut the logs back to it."""
+    folders = checkpoints.completed(run.path, stage)
+    while folders and (damage := checkpoints.damage(folders[-1])):
+        folder = folders.pop()
+        back = folders[-1].name if folders else "the start of the stage"
+        print(f"Warning: {folder} can't be used ({damage}). Falling back to {back}.")
+        (folder / checkpoints.MARKER).unlink()
+    step = checkpoints.step_of(folders[-1]) if folders else 0
+    rewind_rows(run.path / "metrics.jsonl", stage, step)
+    if stage == "grpo":
+        rewind_rows(run.path / "samples.jsonl", stage, step)
+    return folders[-1] if folders else None
+
+
+class Checkpointing(TrainerCallback):  # type: ignore[misc]
+    """Puts the policy and the trainer at the stage's last checkpoint, and saves new ones."""
+
+    def __init__(
+        self, policy: LoraPolicy, run: Run, stage: str, on_save: Callable[[], object]
+    ) -> None:
+        self.policy, self.run, self.stage, self.on_save = policy, run, stage, on_save
+        self.source = ranks.on_first(lambda: _resume_point(run, stage))
+        self.progress = Progress.read(self.source) if self.source else Progress()
+        self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+        self.signals = Signals()
+        self.updating = False  # whether the optimizer is part of the way through a step
+        self.trainer: Any = None
+        if self.source:
+            adapter.assign(policy.model, adapter.read(self.source))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if not self.source:
+            return
+        self.trainer.resume_at(self.progress.step)
+        optimizer, scheduler = parts["optimizer"], parts["lr_scheduler"]
+        if (path := self.source / checkpoints.OPTIMIZER).exists():
+            moments: dict[int, dict[str, torch.Tensor]] = {}
+            for key, tensor in safetensors.torch.load(path.read_bytes()).items():
+                number, name = key.split(".")
+                moments.setdefault(int(number), {})[name] = tensor.clone()
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+        else:
+            print(f"Warning: {self.source.name} has no optimizer state, so Adam starts afresh.")
+        scheduler.last_epoch = self.progress.scheduler_step - 1
+        scheduler.step()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        seed = seed_of(self.stage, self.run.config.seed, state.global_step, ranks.index())
+        set_seed(seed % 2**32)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self.signals.hold()  # until the step is on record
+        self.updating = True
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self.progress.step, self.updating = state.global_step, False
+        self.progress.scheduler_step = parts["lr_scheduler"].last_epoch
+
+    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        ranks.on_first(lambda: self._save_if_due(args.max_steps))
+        self.signals.release()
+
+    def _save_if_due(self, last_step: int) -> None:
+        config, step = self.run.config, self.progress.step
+        on_count = config.save_every and step % config.save_every == 0
+        on_clock = time.monotonic() - self.saved_at >= 60 * (config.save_minutes or math.inf)
+        special = step in (last_step, self.progress.best_step)
+        if step > self.saved_step and (on_count or on_clock or special):
+            self.save()
+
+    def save(self) -> None:
+        model, step = self.policy.model, self.progress.step
+        moments = {
+            f"{number}.{name}": tensor.cpu()
+            for number, state in self.trainer.optimizer.state_dict()["state"].items()
+            for name, tensor in state.items()
+        }
+        files = adapter.files(model, self.policy.loaded.name)
+        files[checkpoints.OPTIMIZER] = safetensors.torch.save(moments)
+        files[checkpoints.STATE] = json.dumps(vars(self.progress)).encode()
+        checkpoints.write(checkpoints.folder_of(self.run.path, step, self.stage), files)
+        keep = self.run.config.keep_checkpoints
+        checkpoints.prune(self.run.path, keep, self.progress.best_step, self.stage)
+        self.saved_step, self.saved_at = step, time.monotonic()
+        self.on_save()
+
+
+class Logging(TrainerCallback):  # type: ignore[misc]
+    """Writes a row of metrics.jsonl for each step, and moves the progress bar.
+
+    `complete` may add to a row first. If it fails or is interrupted, the row is still written.
+    """
+
+    def __init__(
+        self, run: Run, stage: str, complete: Callable[[dict[str, Any]], None] = lambda row: None
+    ) -> None:
+        self.run, self.stage, self.complete = run, stage, complete
+        self.row: dict[str, Any] = {}  # the last one written
+        self.skipped = 0
+        self.bar: Any = None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self.began = time.monotonic()
+
+    def on_log(
+        self, args: Any, state: Any, control: Any, logs: dict[str, Any], **parts: Any
+    ) -> None:
+        if "loss" in logs:
+            row = {"stage": self.stage, "step": state.global_step}
+            row |= {key: x for key, x in logs.items() if x is not None and key != "epoch"}
+            ranks.on_first(lambda: self._write(row | {"step_time": time.monotonic() - self.began}))
+
+    def _write(self, row: dict[str, Any]) -> None:
+        try:
+            self.complete(row)
+        finally:
+            append_rows(self.run.path / "metrics.jsonl", [row])
+            self.row = row
+        shown = "reward" if "reward" in row else "loss"
+        self.bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
+        self.bar.update()
+        self.skipped = self.skipped + 1 if row.get("skipped") else 0
+        if self.skipped >= _MOST_SKIPPED:
+            raise KitError(
+                f"The gradient wasn't finite for {self.skipped} steps in a row, up to step "
+                f"{row['step']}. None of them changed the weights. Lower the learning rate, or in "
+                'fp16 load the model with precision="fp32".'
+            )
+        if self.skipped:
+            self.bar.write(
+                f"Warning: step {row['step']} had a non-finite gradient, and was skipped."
+            )
+
+
+def train(trainer: Any, logging: Logging, checkpointing: Checkpointing, *others: Any) -> None:
+    """Run a trainer from its checkpoint. Whatever stops it, the finished steps are saved."""
+    checkpointing.trainer, progress = trainer, checkpointing.progress
+    for callback in (logging, checkpointing, *others):
+        trainer.add_callback(callback)
+    label, total = _LABELS[logging.stage], trainer.args.max_steps
+    if progress.step and ranks.index() == 0:
+        print(f"Resuming {label} after step {progress.step} of {total}.")
+    logging.bar = tqdm(desc=label, total=total, initial=progress.step, disable=ranks.index() > 0)
+    with checkpointing.signals:
+        try:
+            with logging.bar:
+                trainer.train()
+        except BaseException as error:
+            checkpointing.signals.hold()
+            on_record = not checkpointing.updating and logging.row.get("step") == progress.step
+            if on_record and progress.step > checkpointing.saved_step:
+                with suppress(KitError):  # a full disk mustn't hide what stopped the run
+                    checkpointing.save()
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                print(f"{label} is saved up to step {checkpointing.saved_step}.")
+            raise

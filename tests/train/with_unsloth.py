@@ -1,0 +1,56 @@
+"""Trains models that Unsloth has loaded, in a process of its own, and saves what it saw.
+
+python -m tests.train.with_unsloth cpu|gpu '{NAME: [MODEL, OPTIONS]}'
+"""
+
+import json
+import sys
+from dataclasses import replace
+
+from tests.train import simulated_gpu
+
+if sys.argv[1] == "gpu":
+    simulated_gpu.install()
+
+import unsloth  # a user may import it before the kit does
+
+# isort: split
+import torch
+import trl
+
+import kit
+from kit.bench.workload import noise
+from kit.hardware import Hardware
+from kit.model import load
+from kit.train.trl import Trainer, WarmStartTrainer
+from tests.policies import nudged
+from tests.train import fixed
+
+if sys.argv[1] == "gpu":  # the loader gets the options that it gets on a card
+    real = load._with_unsloth
+    t4 = Hardware("Tesla T4", 14.7, (7, 5))
+    load._with_unsloth = lambda how, *rest: real(replace(how, hardware=t4), *rest)
+
+seen = {
+    "device": unsloth.DEVICE_TYPE,
+    "trl's": [trl.GRPOTrainer.__module__, trl.SFTTrainer.__module__],
+    "kit's": [
+        base.__module__ for trainer in (Trainer, WarmStartTrainer) for base in trainer.__mro__
+    ],
+}
+for name, (model, options) in json.loads(sys.argv[2]).items():
+    policy = nudged(kit.load_model(model, lora_rank=4, **options))
+    attention = policy.model.get_base_model().model.layers[0].self_attn
+    seen[name] = {
+        "policy": repr(policy),
+        "forward": type(attention).forward.__module__,
+        "stored": attention.q_proj.base_layer.weight.dtype,
+        "gradient": fixed.kit_steps(policy, fixed.config(steps=1))[0][0],
+    }
+
+task = kit.load_task("lookup")
+sizes = {"warm_start_steps": 2, "steps": 3, "groups": 2, "group_size": 4, "max_new_tokens": 3}
+run = kit.Run("run", beta=0.1, learning_rate=3e-3, warmup_steps=0, **sizes)
+kit.warm_start(policy, task, run)
+kit.grpo(policy, task, run, rewards=[noise], teachers=[model])
+torch.save(seen, "seen.pt")
