@@ -44,6 +44,7 @@ def run_all(run_notebook, hub_cache, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / ".huggingface"))
     monkeypatch.setenv("HF_HUB_CACHE", str(hub_cache))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("UNSLOTH_CPU_FROZEN_BF16", "training")  # as on a CPU without AVX-512
     monkeypatch.delenv("HF_TOKEN", raising=False)
     loaded = tmp_path / "policies.txt"
     loaded.touch()
