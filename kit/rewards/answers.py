@@ -96,9 +96,10 @@ def _same_maths(expected: str, given: str, marked: bool) -> bool:
         return True
     if (formula := _only_formula(given)) is None:
         return False
-    words = re.search(r"(?<![\\A-Za-z])[A-Za-z]{3}", plain_maths(formula))
+    # _same_number has judged these already, and math-verify would take `5 more` or `5 g h` for 5.
+    words = re.search(r"(?<![\\A-Za-z])(?:[A-Za-z]{3}|[a-z] [a-z]\b)", plain_maths(formula))
     if words and number(expected) is not None:
-        return False  # _same_number has judged it, and math-verify would take `5 more` for 5
+        return False
     return equivalent(_only_formula(expected) or expected, formula)
 
 

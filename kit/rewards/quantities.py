@@ -46,6 +46,24 @@ _QUALIFIED_AFTER = re.compile(
     r"|(?:third|fourth|fifth|tenth|hundredth|thousandth)s\b|is(?: not|n't| wrong| incorrect))"
 )
 
+# A number is only a part of the answer when it is joined to a spelled-out number or a variable, as
+# in `five times 5`. The operator alone proves nothing: `5 times a day` means 5.
+_VARIABLE = r"[b-hj-z]\b(?![.'’]\w)"
+_OPERAND = (
+    rf"(?:(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|half|pi"
+    rf"|[a-z]+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|{_SCALE_WORD})\b|{_VARIABLE})"
+)
+_OPERATOR = r"(?:times|plus|minus|(?:multiplied|divided) by|to the power of|[-+*])"
+_ARITHMETIC_BEFORE = re.compile(
+    rf"(?i)(?<![\w'’])(?:{_OPERAND} ?{_OPERATOR}|double|triple|thrice|(?:square|cube) of) ?-?$"
+)
+_ARITHMETIC_AFTER = re.compile(rf"(?i) ?{_OPERATOR} ?{_OPERAND}")
+
+# One letter after a number is a unit, as in `5 m`, unless the formula goes on, as in `5 m n`.
+_LETTER_UNIT = (
+    r"(?:N m\b|[mgshlLACFJKNVW]\b"
+    rf"(?! ?(?:[-+*] ?)?(?:{_VARIABLE}|\\(?:pi|sqrt|frac|cdot|times))))"
+)
 # Other short runs of letters that touch a number are variables, as in `5xy`.
 _SHORT_UNITS = (
     "[ckm][mgl]|[kmgt]b|k?hz|kwh?|lbs?|oz|ft|in|yds?|mi|[mk]ph|rpm|[hy]rs?|min|sec|ms|day|deg"
@@ -55,7 +73,7 @@ _SHORT_UNITS = (
 _WORD = re.compile(
     rf"(?P<kept>\\[A-Za-z]+|\b(?:sqrt|pi|log|ln|sin|cos|tan)\b|(?<=\d){_SCALE}+)"
     rf"|(?:(?<=\d)(?:[/-]?[A-Za-z]{{4,}}|[/-][A-Za-z]{{3}}|[/-]?(?i:{_SHORT_UNITS}))\b"
-    r"|(?:(?<=\d) ?|(?<=°))[mgshlLACFJKNVW]\b"
+    rf"|(?:(?<=\d) ?|(?<=°)){_LETTER_UNIT}"
     r"|(?<![A-Za-z\d])(?:[A-Za-z]+['’][a-z]+|[A-Za-z]{2,}|[aAI](?= [A-Za-z]{2}| \d)))"
     r"(?:\^\{?[23]\}?)?(?:/[A-Za-z]+(?:\^\{?2\}?)?)?"
     r"|[.,](?=\s|$)|[^A-Za-z\d\u0370-\u03ff .,+\-*/^_=<>≠≤≥±(){}\[\]|!%\\]"
@@ -111,6 +129,13 @@ def is_qualified(before: str, after: str) -> bool:
     )
 
 
+def _is_operand(text: str, start: int, formula: str) -> bool:
+    """Say whether the formula at `start` is part of a calculation that is written in words."""
+    digits = [start + digit.start() for digit in re.finditer(r"\d", formula)]
+    before, after = text[max(digits[0] - 60, 0) : digits[0]], text[digits[-1] + 1 :][:60]
+    return bool(_ARITHMETIC_BEFORE.search(before) or _ARITHMETIC_AFTER.match(after))
+
+
 def _formulas(text: str) -> dict[Fraction | str | None, str]:
     """Return a text's formulas by their values. The key None stands for a qualified one."""
     bare = _WORD.sub(lambda match: match["kept"] or "\0" * len(match[0]), text)
@@ -124,7 +149,9 @@ def _formulas(text: str) -> dict[Fraction | str | None, str]:
         if number(inner := formula.strip("()[]{}* ")) is not None:
             formula = inner
         key = formula if (value := number(formula)) is None else value
-        found[None if is_qualified(before, after) else key] = formula
+        start = match.start() + match[0].rindex(sides[-1])
+        means_other = is_qualified(before, after) or _is_operand(text, start, sides[-1])
+        found[None if means_other else key] = formula
     return found
 
 

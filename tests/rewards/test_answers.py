@@ -14,14 +14,19 @@ CASES = [
         r"5 apples|It's 5!|€5|5kg|5 m|5 km/h|$5/hour|5 cm²|\boxed{5\text{ cm}^2}|\boxed{5^\circ}"
         r"|x = 5|(5)|**5**|B) 5|5 ✅|about 5|the 5th|It is 5, not 6.|<final>5</final>|\(5\)|5°C"
         r"|5mph|5GB|$5/day"
-        r"|Those who did not come number 5.|\boxed{\sqrt{25}}|2+3=<<2+3=5>>5|- 5|A 5-year plan",
+        r"|Those who did not come number 5.|\boxed{\sqrt{25}}|2+3=<<2+3=5>>5|- 5|A 5-year plan"
+        r"|5 times|5 times a day|It's plus 5|two plus 3 = 5|Two plus three is 5.|5 N m|5 m a day"
+        r"|5 m I think|Day one **5**",
         r"5 million|The answer is 5 million.|\boxed{5\text{ million}}|5k|5万|5 dozen|\boxed{5x}|5xy"
         r"|5 x|\boxed{x^5}|x+5|f(5)|x_5|\boxed{5\pi}|5π|√5|5²|5½|\boxed{5!}|5 + 5|2+3|x > 5|x != 5"
         r"|\boxed{x \neq 5}|not 5|The answer is not 5.|It isn't 5.|It cannot be 5.|5 is wrong"
         r"|It is not \boxed{5}.|I don't think the answer is 5.|anything but 5|more than 5|5 or more"
         r"|5 or six|four or 5|\boxed{5} or 6|5+|minus 5|\boxed{- 5}|5 squared|5 and a half|±5"
-        r"|5 mil|–5|5abc",
+        r"|5 mil|–5|5abc|five times 5|The answer is 5 times five.|ten plus 5|five * 5|five + 5"
+        r"|5 * five|n times 5|twenty divided by 5|5 to the power of two|double 5|the square of 5"
+        r"|\boxed{5 m n}|5 g h|\boxed{5m + n}|\boxed{5 m \cdot n}|\boxed{5 s \pi}",
     ),
+    ("-5", "minus 5|It is minus 5.|It's -5", "ten minus 5|five times -5"),
     ("5000000", r"5 million|$5M|\boxed{5 \times 10^6}|5e6|500万", "5|5 billion"),
     ("0.5", r"½|\boxed{\frac12}|\dfrac{1}{2}|50%|.5", "¼|1½|5%|-½"),
     ("½", "0.5|1/2", "1|2|12"),
