@@ -21,6 +21,7 @@ from kit.rewards.scoring import as_rewards
 from kit.runs import stages
 from kit.runs.folder import Run
 from kit.tasks import leaks
+from kit.tasks.mixture import parts_of
 from kit.train import ranks
 from kit.types import KitError, Policy, Reward, Task, Teacher
 
@@ -145,7 +146,7 @@ def train(
 def _rewards_for(task: Task, rewards: Rewards | None) -> list[Reward]:
     chosen = as_rewards(task.rewards if rewards is None else rewards)
     for reward in chosen:
-        if reward.task and reward.task not in getattr(task, "parts", ()):
+        if reward.task and reward.task not in parts_of(task):
             raise KitError(
                 f"Reward `{reward.name}` scores only the task `{reward.task}`, which isn't a part "
                 f"of `{task.name}`. Name a part of a mixture, or leave `task` out."

@@ -17,6 +17,7 @@ from kit.rewards.scoring import as_rewards, score
 from kit.rollout import State, next_query, play, samples_of, started, take_turn
 from kit.runs.changes import differing
 from kit.runs.record import Behaviour, Probe, Traits
+from kit.tasks.mixture import parts_of
 from kit.types import Episode, Reply, Reward, Sampling, Scripted, Task, Turn, seed_of
 
 MOST_PROBES = 20
@@ -109,7 +110,7 @@ def _harmless() -> Iterator[None]:
 
 def _look(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> Behaviour:
     of_task: Traits = {}
-    for name, part in getattr(task, "parts", {"": task}).items():
+    for name, part in parts_of(task).items():
         for method in _TASK_METHODS:
             if is_users(function := getattr(type(part), method, None)):
                 of_task |= {f"{name}.{method}, {k}": v for k, v in hashes(function).items()}

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-def parts_of(
+def describe(
     policy: LoraPolicy, task: Task, rewards: Sequence[Reward], earlier: Behaviour
 ) -> dict[str, Any]:
     """Return the parts of a record. Only GRPO has `rewards`; the other stages leave them alone."""
@@ -52,7 +52,7 @@ def parts_of(
             hardware=str(loaded.hardware),
             backend=loaded.backend,
             precision=loaded.precision,
-            fallbacks=list(getattr(loaded, "fallbacks", ())),
+            fallbacks=list(loaded.fallbacks),
         ),
         "behaviour": behaviour.observe(task, rewards, earlier),
     }

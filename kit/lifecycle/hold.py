@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kit.config import Config
 from kit.evaluation import behaviour
-from kit.lifecycle.describe import parts_of
+from kit.lifecycle.describe import describe
 from kit.lifecycle.lengths import check_prompts
 from kit.runs import drive, record, stages
 from kit.runs.folder import Run, locked, register
@@ -144,7 +144,7 @@ def _restore_mirror(stack: ExitStack, run: Run, last: bool) -> Callable[[], obje
 
 def _register(held: Held, teachers: Sequence[Any] | None, trains: bool) -> None:
     run, task, saved = held.run, held.task, held.run.record
-    parts = parts_of(held.policy, task, held.rewards, saved.behaviour)
+    parts = describe(held.policy, task, held.rewards, saved.behaviour)
     if teachers is not None:
         parts["teachers"] = [TeacherRecord.model_validate(teacher) for teacher in teachers]
     register(run, **parts)

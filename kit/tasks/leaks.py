@@ -13,7 +13,7 @@ from pathlib import Path
 from kit.runs.files import read_json, write_json
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.splits import question_id
-from kit.tasks.mixture import Mixture
+from kit.tasks.mixture import Mixture, parts_of
 from kit.types import KitError, Task, seed_of
 
 FILE = "trained.json"
@@ -21,8 +21,7 @@ FILE = "trained.json"
 
 def note_training(task: Task, run_path: Path) -> None:
     """Add the task's training questions to those that the run has trained on."""
-    parts = task.parts.values() if isinstance(task, Mixture) else [task]
-    datasets = [part for part in parts if isinstance(part, DatasetTask)]
+    datasets = [part for part in parts_of(task).values() if isinstance(part, DatasetTask)]
     questions = {question_id(record) for part in datasets for record in part.splits["train"]}
     known = set(read_json(run_path / FILE) or ())
     if not questions <= known:

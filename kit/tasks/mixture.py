@@ -99,3 +99,8 @@ class Mixture(Task):
     def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool:
         own = {name: value for name, value in scores.items() if value is not None}
         return self.parts[sample.columns["task"]].solved(sample, own or scores)
+
+
+def parts_of(task: Task) -> Mapping[str, Task]:
+    """Return a mixture's parts by name. Any other task is its own only part, with the name ""."""
+    return task.parts if isinstance(task, Mixture) else {"": task}

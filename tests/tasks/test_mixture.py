@@ -2,8 +2,10 @@ import pytest
 
 import kit
 from kit.config import Config
+from kit.evaluation.behaviour import observe
 from kit.evaluation.measure import measure, plan_of
 from kit.rollout import play
+from kit.tasks.guess import GuessTask
 from kit.train.experience import Experience
 from kit.types import Sampling, Scripted
 
@@ -117,3 +119,9 @@ def test_a_mixture_of_mixtures_is_refused():
 def test_tasks_that_give_credit_differently_are_refused():
     with pytest.raises(kit.KitError, match="`a` by state, `b` by episode"):
         kit.load_task({"a": kit.load_task("layout"), "b": kit.load_task("guess")})
+
+
+def test_a_task_with_an_attribute_named_parts_is_not_taken_for_a_mixture():
+    plain, robot = GuessTask(), GuessTask()
+    robot.parts = ["arm", "wheel"]
+    assert observe(robot, robot.rewards) == observe(plain, plain.rewards)

@@ -22,7 +22,7 @@ from kit.hub import bundle
 from kit.hub.jobs import pickling
 from kit.hub.jobs.dependencies import Dependencies, check_size
 from kit.tasks.load import BUILT_IN, load_task
-from kit.tasks.mixture import Mixture
+from kit.tasks.mixture import parts_of
 from kit.types import KitError, Reward, Task
 
 NAME = "job/archive.zip"
@@ -67,7 +67,7 @@ def pack(
     A `recipe` holds arguments for `load_task`. A task that has one is loaded anew in the job, and
     any other is pickled. Without `rewards`, the job uses the task's own.
     """
-    for part in task.parts.values() if isinstance(task, Mixture) else [task]:
+    for part in parts_of(task).values():
         for base in type(part).__mro__:
             needed.add_module(_EXTRAS.get(base.__module__, ""))
     sent: Any = task
