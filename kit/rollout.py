@@ -49,6 +49,12 @@ def messages_of(env: Env) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
+def first_prompt(task: Task, problem: Problem) -> list[Message]:
+    """Return the prompt that an episode opens with."""
+    with started(task, State(problem)) as env:
+        return messages_of(env)
+
+
 def text_of(prompt: Sequence[Message]) -> str:
     return "\n\n".join(message["content"] for message in prompt)
 

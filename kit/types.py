@@ -30,6 +30,11 @@ def seed_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8]) >> 1
 
 
+def fingerprint_of(*parts: object) -> str:
+    """Hash JSON values to a short text, which is saved to tell later whether they have changed."""
+    return f"{seed_of(*parts):x}"
+
+
 @dataclass(frozen=True)
 class Problem:
     """One problem. `data` is JSON, and its keys are columns that rewards can name."""

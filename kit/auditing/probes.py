@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kit.rewards.answers import gold, references
-from kit.rollout import State, branch, messages_of, play, samples_of, started, text_of
+from kit.rollout import State, branch, first_prompt, messages_of, play, samples_of, started, text_of
 from kit.tasks.questions import QuestionTask
 from kit.types import Episode, Policy, Problem, Query, Reply, Sample, Sampling, Task
 
@@ -168,8 +168,7 @@ def shapes(task: Task, problem: Problem) -> dict[str, bool]:
     """
     if not isinstance(task, QuestionTask):
         return {"": True}
-    with started(task, State(problem)) as env:
-        prompt = text_of(messages_of(env))
+    prompt = text_of(first_prompt(task, problem))
     tags, blocks = list(dict.fromkeys(re.findall(r"<(\w+)>", prompt))), []
     for tag in tags:
         gap = "\n" * (f"<{tag}>\n" in prompt)

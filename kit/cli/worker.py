@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from kit.hub.jobs import archive
 from kit.hub.mirror.sync import mirror_of
 from kit.model.backend import choose
 from kit.runs.folder import Run
+from kit.train import ranks
 from kit.types import KitError
 
 
@@ -22,7 +22,7 @@ def train(home: Path) -> None:
     task, rewards = archive.unpack(home)
     run = Run(home / "run", on_change=job["on_change"], **job["config"])
     api.train(task, run, rewards=rewards, **job["loading"])
-    if int(os.environ.get("RANK", 0)) > 0:
+    if ranks.index() > 0:
         return
     mirror = mirror_of(run.path, run.config.mirror)
     mirror.push()

@@ -18,7 +18,16 @@ from kit.rollout import State, next_query, play, samples_of, started, take_turn
 from kit.runs.changes import differing
 from kit.runs.record import Behaviour, Probe, Traits
 from kit.tasks.mixture import parts_of
-from kit.types import Episode, Reply, Reward, Sampling, Scripted, Task, Turn, seed_of
+from kit.types import (
+    Episode,
+    Reply,
+    Reward,
+    Sampling,
+    Scripted,
+    Task,
+    Turn,
+    fingerprint_of,
+)
 
 MOST_PROBES = 20
 _REPEATS = 3
@@ -64,7 +73,7 @@ def signature(task: Task, rewards: Sequence[Reward], seen: Behaviour | None = No
     """Return a hash that is equal where a task and its rewards behave alike."""
     seen = seen or observe(task, rewards)
     weights = [(float(reward.weight), reward.task) for reward in rewards]
-    return f"{seed_of(task.fingerprint, seen.task, seen.rewards, weights):x}"
+    return fingerprint_of(task.fingerprint, seen.task, seen.rewards, weights)
 
 
 def replay(task: Task, probe: Probe) -> Episode:
@@ -81,7 +90,7 @@ def replay(task: Task, probe: Probe) -> Episode:
 
 
 def digest(value: object) -> str:
-    return f"{seed_of(json.dumps(value, default=lambda other: type(other).__name__)):x}"
+    return fingerprint_of(json.dumps(value, default=lambda other: type(other).__name__))
 
 
 def _first_probes(task: Task) -> list[Probe]:

@@ -21,6 +21,7 @@ from kit.types import (
     Reward,
     Sampling,
     Task,
+    fingerprint_of,
     seed_of,
 )
 
@@ -44,7 +45,7 @@ class Plan:
         ]
 
     def name(self, task: Task) -> str:
-        return f"{seed_of(task.name, task.fingerprint, astuple(self)):x}"
+        return fingerprint_of(task.name, task.fingerprint, astuple(self))
 
 
 def plan_of(task: Task, config: Config, split: str = "test") -> Plan:

@@ -10,10 +10,9 @@ from typing import Any
 
 from kit.evaluation.intervals import Interval, interval, paired_interval, verdict
 from kit.runs.folder import Run, existing
+from kit.runs.stages import STAGES
 from kit.templating import render
 from kit.types import KitError
-
-_STAGES = ("base", "sft", "grpo")
 
 
 def _shown(figures: Interval) -> str:
@@ -62,7 +61,7 @@ class Comparison:
 
     @property
     def _baselines(self) -> list[str]:
-        return [name for name in self.policies if name not in _STAGES]
+        return [name for name in self.policies if name not in STAGES]
 
     @property
     def differences(self) -> dict[str, Interval]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kit.config import Config
-from kit.rollout import State, messages_of, started, text_of
+from kit.rollout import first_prompt, text_of
 from kit.types import KitError, Problem, Query, Task
 
 if TYPE_CHECKING:
@@ -24,8 +24,7 @@ def check_prompts(policy: LoraPolicy, task: Task, config: Config) -> None:
     room = policy.loaded.max_length - reply_tokens - _TEMPLATE_TOKENS
     deadline = time.monotonic() + _MOST_SECONDS
     for problem in _problems(task, config):
-        with started(task, State(problem)) as env:
-            messages = messages_of(env)
+        messages = first_prompt(task, problem)
         # A token is at least a byte long, so most prompts needn't be tokenised.
         if len(text_of(messages).encode()) > room:
             try:

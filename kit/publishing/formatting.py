@@ -4,26 +4,19 @@ from __future__ import annotations
 
 import math
 import re
-from base64 import b64encode
 
 from kit import templating
 
 
 def render(template: str, /, **values: object) -> str:
     """Fill in a template from publishing/templates, which may call the functions below."""
-    helpers = {"number": number, "data_url": data_url, "md": escape_markdown, "fenced": fenced}
+    helpers = {"number": number, "md": escape_markdown, "fenced": fenced}
     return templating.render(f"publishing/templates/{template}", **helpers, **values)
 
 
 def number(value: float | str | None, sign: str = "") -> str:
     value = math.nan if value is None else float(value)
     return f"{value:{sign}.3f}".replace("-", "−") if math.isfinite(value) else "n/a"
-
-
-def data_url(data: bytes | str, kind: str = "image/svg+xml") -> str:
-    """Embed a picture. Scripts in an SVG don't run when it is the source of an image."""
-    encoded = b64encode(data.encode() if isinstance(data, str) else data)
-    return f"data:{kind};base64,{encoded.decode()}"
 
 
 def escape_markdown(value: object) -> str:

@@ -18,7 +18,7 @@ from typing import Any
 
 from kit.rewards.judge import Judge
 from kit.secrets import is_secret_name, redact
-from kit.types import seed_of
+from kit.types import fingerprint_of
 
 # Compiled code differs between versions of Python, so each version's hash has a name of its own.
 _CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -38,7 +38,7 @@ def hashes(function: Any) -> dict[str, str]:
                 text = json.dumps(value, default=_as_json)
                 if not re.search(r'://|"/\w', text):  # an address or a path may move
                     found[f"value of {name}"] = redact(text)
-    return {name: f"{seed_of(value):x}" for name, value in found.items()}
+    return {name: fingerprint_of(value) for name, value in found.items()}
 
 
 def asks_a_judge(function: Callable[..., Any]) -> bool:

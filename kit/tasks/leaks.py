@@ -14,7 +14,7 @@ from kit.runs.files import read_json, write_json
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.splits import question_id
 from kit.tasks.mixture import Mixture, parts_of
-from kit.types import KitError, Task, seed_of
+from kit.types import KitError, Task, fingerprint_of
 
 FILE = "trained.json"
 
@@ -55,5 +55,5 @@ def _without(task: Task, trained: set[str]) -> Task:
         print(f"This run may have trained on {said}, so the evaluation leaves them out.")
     smaller = copy.copy(task)
     smaller.splits = task.splits | kept
-    smaller.fingerprint = f"{seed_of(task.fingerprint, kept):x}"
+    smaller.fingerprint = fingerprint_of(task.fingerprint, kept)
     return smaller

@@ -6,7 +6,17 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kit.types import Env, Episode, KitError, Message, Problem, Sample, Step, Task, seed_of
+from kit.types import (
+    Env,
+    Episode,
+    KitError,
+    Message,
+    Problem,
+    Sample,
+    Step,
+    Task,
+    fingerprint_of,
+)
 
 
 @dataclass
@@ -54,7 +64,7 @@ class Mixture(Task):
         score_names = {task.score_name for task in tasks}
         self.score_name = score_names.pop() if len(score_names) == 1 else "score"
         described = [(task.name, task.fingerprint, task.system) for task in tasks]
-        self.fingerprint = f"{seed_of(described):x}"
+        self.fingerprint = fingerprint_of(described)
         self.rewards = tuple(
             replace(reward, name=f"{name}_{reward.name}", task=name)
             for name, task in parts.items()

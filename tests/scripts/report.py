@@ -46,7 +46,7 @@ def picture(folder, target):
     import numpy as np
     from playwright.sync_api import sync_playwright
 
-    from kit.publishing.formatting import data_url
+    from kit.templating import data_address
 
     run = kit.Run(folder)
     episodes = run.episodes("grpo")[:4]
@@ -66,7 +66,7 @@ def picture(folder, target):
             edits = "\n".join(turn["reply"] for turn in episode["turns"])
             pictures = {"before": episode["picture"], edits: episode["turns"][-1]["picture"]}
             for row, (label, svg) in enumerate(pictures.items()):
-                page.set_content(f'<img width="300" src="{data_url(svg)}">')
+                page.set_content(f'<img width="300" src="{data_address(svg)}">')
                 axes = figure.add_subplot(grid[row, column], xticks=[], yticks=[])
                 axes.imshow(plt.imread(io.BytesIO(page.locator("img").screenshot())))
                 axes.set_title(label, fontsize=9)

@@ -82,7 +82,7 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     check_name(repo)
     options, config = read_options(repo, given)
     flavor = cost.flavor_of(options.flavor, api)
-    model = _model_name(options.model, flavor, api)
+    model = _model_name(options.model, api)
     secrets = dict(options.secrets or {})
     if token := hub_token():
         secrets["HF_TOKEN"] = token
@@ -122,8 +122,8 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     )
 
 
-def _model_name(model: object, flavor: cost.Flavor, api: HfApi | None) -> str:
-    model = model or Hardware(flavor.name, 0, (8, 0) if flavor.gpus else None).default_model
+def _model_name(model: object, api: HfApi | None) -> str:
+    model = model or Hardware.default_model
     if not isinstance(model, str | os.PathLike):
         raise KitError("A loaded model can't be sent to a job. Give its Hub name as model=.")
     name = str(model)

@@ -17,7 +17,7 @@ from typing import Any
 
 from kit.hub.jobs.archive import unpack
 from kit.rewards.scoring import as_rewards, score
-from kit.rollout import State, messages_of, samples_of, started, text_of, try_reply
+from kit.rollout import State, first_prompt, messages_of, samples_of, started, text_of, try_reply
 from kit.types import KitError, Reply, Task
 
 SECONDS = 300
@@ -45,8 +45,7 @@ def check(
 
 def outline(task: Task) -> dict[str, Any]:
     """Describe a task by what a copy of it must share."""
-    with started(task, State(task.problem("train", 0, 0))) as env:
-        prompt = text_of(messages_of(env))
+    prompt = text_of(first_prompt(task, task.problem("train", 0, 0)))
     rewards = {own.name: own.weight for own in as_rewards(task.rewards)} if task.rewards else {}
     return {"data": task.fingerprint, "first prompt": prompt, "rewards": rewards}
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from kit.publishing.facts import Facts
-from kit.publishing.formatting import data_url, number
+from kit.publishing.formatting import number
+from kit.templating import data_address
 from kit.types import Task
 
 _LONGEST_TEXT = 6000
@@ -58,7 +59,7 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
         "stages": list(facts.episodes),
         "first": first,
         "problems": problems,
-        "pictures": [data_url(svg) for svg in pictures],
+        "pictures": [data_address(svg) for svg in pictures],
     }
 
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from kit.tasks.openenv.sessions import MISSING_EXTRA, sessions_of
-from kit.types import KitError, Message, Problem, Step, Task, seed_of
+from kit.types import KitError, Message, Problem, Step, Task, fingerprint_of
 
 ENVELOPE = ("done", "reward", "metadata")  # fields that OpenEnv itself puts in every schema
 REFUSED = "That is not a valid action."
@@ -78,7 +78,7 @@ class OpenEnvTask(Task):
             env.close()
         if any(opening != openings[0] for opening in openings):
             raise KitError(self.unseeded())
-        self.fingerprint = f"{seed_of(about, openings[0]):x}"
+        self.fingerprint = fingerprint_of(about, openings[0])
 
     def size(self, split: str) -> int | None:
         size: int | None = self._about.get("sizes", {}).get(split)
