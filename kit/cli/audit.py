@@ -9,6 +9,14 @@ from typing import Annotated
 
 import typer
 
+from kit.cli.options import (
+    Answer,
+    Json,
+    Prompt,
+    Rewards,
+    given,
+    load_rewards,
+)
 from kit.tasks.load import DEFAULT_TASK
 
 
@@ -16,23 +24,20 @@ def audit(
     task: Annotated[
         str, typer.Option(help="A task's name, a data file or FILE.py:NAME.")
     ] = DEFAULT_TASK,
-    reward: Annotated[
-        list[str] | None, typer.Option(help="FILE.py:FUNCTION, in place of the task's rewards.")
-    ] = None,
-    prompt: Annotated[str | None, typer.Option(help='A data column, or "{A} {B}".')] = None,
-    answer: Annotated[str | None, typer.Option(help="The answer's column.")] = None,
+    reward: Rewards = None,
+    prompt: Prompt = None,
+    answer: Answer = None,
     model: Annotated[str | None, typer.Option(help="Also measure this model's replies.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Try rewards on right, wrong and cheating replies. Exits with 1 if it finds a problem."""
     import kit
-    from kit.rewards.source import load_reward
 
-    options = {k: v for k, v in {"prompt": prompt, "answer": answer}.items() if v is not None}
-    # Rewards often print.
+    options = given(prompt=prompt, answer=answer)
+    # Rewards often print, and that mustn't end up in the result.
     with contextlib.redirect_stdout(sys.stderr):
         policy = kit.load_model(model) if model else None
-        rewards = [load_reward(source) for source in reward] if reward else None
+        rewards = load_rewards(reward)
         result = kit.audit(kit.load_task(task, **options), rewards, policy)
     print(json.dumps(result.to_json()) if as_json else result)
     raise typer.Exit(0 if result.ok else 1)

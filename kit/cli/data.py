@@ -9,13 +9,18 @@ from typing import Annotated
 
 import typer
 
+from kit.cli.options import (
+    Answer,
+    Prompt,
+    given,
+)
 from kit.types import KitError
 
 
 def data(
     file: Annotated[str, typer.Argument(help="A data file, a Hub dataset or a preset.")],
-    prompt: Annotated[str | None, typer.Option(help='A column, or "{A} {B}".')] = None,
-    answer: Annotated[str | None, typer.Option(help="The answer's column.")] = None,
+    prompt: Prompt = None,
+    answer: Answer = None,
     header: Annotated[bool | None, typer.Option(help="Whether there is a header row.")] = None,
     sheet: Annotated[str | None, typer.Option(help="The sheet of an xlsx file.")] = None,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 5,
@@ -25,9 +30,9 @@ def data(
     from kit.tasks.data.dataset import DatasetTask, DataWarning
     from kit.tasks.load import load_task
 
-    options = {"prompt": prompt, "answer": answer, "header": header, "sheet": sheet}
+    options = given(prompt=prompt, answer=answer, header=header, sheet=sheet)
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        task = load_task(file, **{k: v for k, v in options.items() if v is not None})
+        task = load_task(file, **options)
     if not isinstance(task, DatasetTask):
         raise KitError(f"{file} makes its own problems and has no rows. Give a data file.")
     if as_json:

@@ -6,10 +6,14 @@ from typing import Annotated
 
 import typer
 
+from kit.cli.options import (
+    Json,
+)
+
 
 def doctor(
     log: Annotated[Path, typer.Argument(help="A run folder, or a JSON, CSV or console log.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
     plot: Annotated[Path | None, typer.Option(help="Also save the curves: .png or .svg.")] = None,
 ) -> None:
     """Say whether a run is learning, and what is wrong with it."""

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import json
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from kit.cli.settings import given, with_settings
+from kit.cli.options import (
+    Backend,
+    Json,
+    given,
+    load_rewards,
+    progress_output,
+)
+from kit.cli.settings import with_settings
 from kit.config import Config, configure
 from kit.types import KitError
 
@@ -23,11 +28,9 @@ def eval(
     ] = None,
     model: Annotated[str | None, Option(help="Needed if the model's folder moved.")] = None,
     split: Annotated[str, Option(help="test, validation, or a split of the task's own.")] = "test",
-    backend: Annotated[
-        Literal["unsloth", "transformers"] | None, Option(help="Default: the run's.")
-    ] = None,
+    backend: Backend = None,
     reward: Annotated[list[str] | None, Option(help="For a task with no score of its own.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
+    as_json: Json = False,
     **settings: Any,
 ) -> None:
     """Evaluate each stage of a run on held-out problems, and compare them."""
@@ -35,7 +38,6 @@ def eval(
     from kit.evaluation.results import Comparison, read_policies
     from kit.lifecycle.reload import task_for
     from kit.model.load import load_as_before
-    from kit.rewards.source import load_reward
     from kit.runs import stages
     from kit.runs.folder import existing
 
@@ -43,10 +45,10 @@ def eval(
     if not split.isidentifier():
         raise KitError(f"There is no split {split!r}. Try test or validation.")
     episodes = opened.config.eval_episodes or Config().eval_episodes
-    opened.config = configure(opened.config, **{"eval_episodes": episodes} | given(settings))
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+    opened.config = configure(opened.config, **{"eval_episodes": episodes} | given(**settings))
+    with progress_output(as_json):
         policy, loaded = load_as_before(opened, model, backend=backend), task_for(opened, task)
-        rewards = [load_reward(name) for name in reward or ()]
+        rewards = load_rewards(reward)
         for stage in stages.STAGES:
             if stage == "base" or stages.reached(opened.path, stage):
                 api.evaluate(policy, loaded, opened, stage, split=split, rewards=rewards)

@@ -5,15 +5,27 @@ from __future__ import annotations
 import json
 import os
 import re
-import sys
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from kit.cli.settings import given, with_settings
+from kit.cli.options import (
+    Answer,
+    Backend,
+    Json,
+    LoadIn4bit,
+    LoraRank,
+    OnChange,
+    Precision,
+    Prompt,
+    Rewards,
+    given,
+    load_rewards,
+    progress_output,
+)
+from kit.cli.settings import with_settings
 from kit.config import Config
 from kit.tasks.load import DEFAULT_TASK
 from kit.types import KitError
@@ -24,7 +36,6 @@ if TYPE_CHECKING:
 job = Typer(no_args_is_help=True, help="Train on Hugging Face Jobs, and follow the job.")
 
 Repo = Annotated[str, Argument(help="The repo that the job was launched with.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @job.command()
@@ -34,16 +45,14 @@ def launch(
         str | None, Option(help="The private Hub repo for the run. Default: grpo-kit-TASK")
     ] = None,
     task: Annotated[str, Option(help="A task's name or a data file.")] = DEFAULT_TASK,
-    prompt: Annotated[str | None, Option(help='A data file\'s column, or "{A} {B}".')] = None,
-    answer: Annotated[str | None, Option(help="A data file's answer column.")] = None,
+    prompt: Prompt = None,
+    answer: Answer = None,
     model: Annotated[str | None, Option(help="A Hub name.")] = None,
-    backend: Annotated[Literal["unsloth", "transformers"] | None, Option()] = None,
-    load_in_4bit: Annotated[bool | None, Option(help="Default: when memory needs it.")] = None,
-    precision: Annotated[Literal["fp32", "fp16", "bf16"] | None, Option()] = None,
-    lora_rank: Annotated[int | None, Option(min=1, help="Default: 16")] = None,
-    reward: Annotated[
-        list[str] | None, Option(help="FILE.py:FUNCTION, in place of the task's. Repeatable.")
-    ] = None,
+    backend: Backend = None,
+    load_in_4bit: LoadIn4bit = None,
+    precision: Precision = None,
+    lora_rank: LoraRank = None,
+    reward: Rewards = None,
     flavor: Annotated[str | None, Option(help="The machine. Default: l4x1")] = None,
     hours: Annotated[float | None, Option(help="The time-out. Default: sized to the run.")] = None,
     file: Annotated[list[Path] | None, Option(help="A further file to send. Repeatable.")] = None,
@@ -51,9 +60,7 @@ def launch(
     secret: Annotated[
         list[str] | None, Option(help="A variable's name, to send as a secret. Repeatable.")
     ] = None,
-    on_change: Annotated[
-        Literal["ask", "continue", "restart"], Option(help="What to do if the run was different.")
-    ] = "ask",
+    on_change: OnChange = "ask",
     yes: Annotated[bool, Option("--yes", help="Spend money. Without it, a dry run.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Spend nothing, even with --yes.")] = False,
     as_json: Json = False,
@@ -64,14 +71,13 @@ def launch(
     The schedule is full unless you name another, though the defaults shown are the smoke one's.
     """
     from kit.hub.jobs.launch import plan_and_launch
-    from kit.rewards.source import load_reward
 
     if not set(secret or ()) <= set(os.environ):
         raise KitError("--secret takes the name of an environment variable that is set.")
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with progress_output(as_json):
         options = {
-            "task_options": given({"prompt": prompt, "answer": answer}),
-            "rewards": [load_reward(name) for name in reward] if reward else None,
+            "task_options": given(prompt=prompt, answer=answer),
+            "rewards": load_rewards(reward),
             "model": model,
             "backend": backend,
             "load_in_4bit": load_in_4bit,
@@ -85,7 +91,7 @@ def launch(
             "on_change": on_change,
         }
         plan, started = plan_and_launch(
-            task, repo or _default_repo(task), yes and not dry_run, given(options | settings)
+            task, repo or _default_repo(task), yes and not dry_run, given(**options, **settings)
         )
     if as_json:
         print(json.dumps({**plan.summary(), "dry_run": started is None}))

@@ -9,6 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
+from kit.cli.options import (
+    Json,
+)
 from kit.rollout import play
 from kit.tasks.layout import reader
 from kit.tasks.layout.env import LayoutEnv
@@ -19,7 +22,7 @@ from kit.types import KitError, Policy, Sampling
 
 def layout(
     file: Annotated[Path, typer.Argument(help="A JSON file of one page or a list of pages.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    as_json: Json = False,
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Draw each page there, as SVG.")
     ] = None,

@@ -38,7 +38,3 @@ def with_settings(*names: str) -> Callable[[F], F]:
         return command
 
     return decorate
-
-
-def given(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}

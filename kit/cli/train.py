@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import json
 import re
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Option
 
-from kit.cli.settings import given, with_settings
+from kit.cli.options import (
+    Answer,
+    Backend,
+    Json,
+    LoadIn4bit,
+    LoraRank,
+    OnChange,
+    Precision,
+    Prompt,
+    Rewards,
+    given,
+    load_rewards,
+    progress_output,
+)
+from kit.cli.settings import with_settings
 from kit.types import KitError, Teacher
 
 _TEACHER_OPTIONS = {"mode": str, "weight": float, "fade": int, "task": str, "floor": float}
@@ -34,31 +46,23 @@ def train(
     task: Annotated[
         str | None, Option(help="A task's name or a data file. Default: layout")
     ] = None,
-    prompt: Annotated[str | None, Option(help='For data: a column, or "{A} {B}".')] = None,
-    answer: Annotated[str | None, Option(help="For data: the answer's column.")] = None,
+    prompt: Prompt = None,
+    answer: Answer = None,
     model: Annotated[
         str | None, Option(help="A Hub name or a folder. Give it again if it moved.")
     ] = None,
-    backend: Annotated[
-        Literal["unsloth", "transformers"] | None, Option(help="The library that loads the model.")
-    ] = None,
-    load_in_4bit: Annotated[bool | None, Option(help="Default: when memory needs it.")] = None,
-    precision: Annotated[
-        Literal["fp32", "fp16", "bf16"] | None, Option(help="Default: the best for this machine.")
-    ] = None,
-    lora_rank: Annotated[int | None, Option(help="The size of the adapter. Default: 16")] = None,
-    reward: Annotated[
-        list[str] | None, Option(help="FILE.py:FUNCTION, in place of the task's. Repeatable.")
-    ] = None,
+    backend: Backend = None,
+    load_in_4bit: LoadIn4bit = None,
+    precision: Precision = None,
+    lora_rank: LoraRank = None,
+    reward: Rewards = None,
     teacher: Annotated[
         list[str] | None,
         Option(help="A run, adapter or model, as in RUN,mode=shift,weight=0.5. Repeatable."),
     ] = None,
     out: Annotated[Path | None, Option(help="The run folder. Default: runs/TASK")] = None,
-    on_change: Annotated[
-        Literal["ask", "continue", "restart"], Option(help="What to do if the run was different.")
-    ] = "ask",
-    as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
+    on_change: OnChange = "ask",
+    as_json: Json = False,
     **settings: Any,
 ) -> None:
     """Evaluate, warm start, train with GRPO and compare. The same command again resumes.
@@ -70,24 +74,23 @@ def train(
     from kit.evaluation.results import compare
     from kit.lifecycle.reload import task_for
     from kit.model.backend import choose
-    from kit.rewards.source import load_reward
     from kit.runs.folder import Run
     from kit.tasks.load import DEFAULT_TASK
     from kit.train import ranks
 
     out = out or Path("runs") / Path((task or DEFAULT_TASK).rpartition(":")[2]).stem
     teachers = [_teacher(text) for text in teacher or ()]
-    run = Run(out, on_change=on_change, **given(settings))
+    run = Run(out, on_change=on_change, **given(**settings))
     saved = run.record
     source = task or (saved.task.source.source if saved.task.source else "")
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with progress_output(as_json):
         if reward or ".py:" in source:
             # A user's file may import transformers, and Unsloth must be imported first.
             choose(backend or saved.environment.backend or None)
         api.train(
-            task_for(run, task, **given({"prompt": prompt, "answer": answer})),
+            task_for(run, task, **given(prompt=prompt, answer=answer)),
             run,
-            rewards=[load_reward(name) for name in reward] if reward else None,
+            rewards=load_rewards(reward),
             teachers=teachers,
             model=model,
             backend=backend,

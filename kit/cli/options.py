@@ -1,0 +1,49 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, redirect_stdout
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from kit.types import Reward
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+Prompt = Annotated[str | None, Option(help='For data: the prompt\'s column, or "{A} {B}".')]
+Answer = Annotated[str | None, Option(help="For data: the answer's column.")]
+Rewards = Annotated[
+    list[str] | None, Option(help="FILE.py:FUNCTION, in place of the task's rewards. Repeatable.")
+]
+
+Backend = Annotated[
+    Literal["unsloth", "transformers"] | None,
+    Option(help="The library that loads the model. A run that exists keeps its own."),
+]
+Precision = Annotated[
+    Literal["fp32", "fp16", "bf16"] | None, Option(help="Default: the best for the machine.")
+]
+LoadIn4bit = Annotated[bool | None, Option(help="Default: when memory needs it.")]
+LoraRank = Annotated[int | None, Option(min=1, help="The size of the adapter. Default: 16")]
+OnChange = Annotated[
+    Literal["ask", "continue", "restart"], Option(help="What to do if the run was different.")
+]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Keep the options that were given on the command line. The others are None."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def load_rewards(sources: list[str] | None) -> list[Reward] | None:
+    """Load each --reward. None stands for the task's own rewards."""
+    from kit.rewards.source import load_reward
+
+    return [load_reward(source) for source in sources] if sources else None
+
+
+def progress_output(as_json: bool) -> AbstractContextManager[Any]:
+    """With --json, send whatever is printed meanwhile to stderr, so that stdout holds only JSON."""
+    return redirect_stdout(sys.stderr if as_json else sys.stdout)
