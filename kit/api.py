@@ -88,11 +88,11 @@ def grpo(
     from kit.train import grpo as training
 
     check_order(task, run)
-    paid, taught = _rewards_for(task, rewards), _teachers_for(policy, task, teachers)
+    rewards, teaching = _rewards_for(task, rewards), _teachers_for(policy, task, teachers)
     was_warm, evaluated = stages.reached(run.path, "sft"), _evaluated(run)
 
     with hold(
-        policy, task, run, trains=True, last=True, rewards=paid, teachers=taught.entries()
+        policy, task, run, trains=True, last=True, rewards=rewards, teachers=teaching.entries()
     ) as held:
         if stages.is_finished(run.path, run.config.steps):
             steps = stages.steps_taken(run.path)
@@ -104,9 +104,9 @@ def grpo(
         if was_warm and not stages.reached(run.path, "sft"):
             warm_start(policy, task, run)
         for stage in sorted(evaluated - _evaluated(run)) if run.config.eval_episodes else ():
-            evaluate(policy, task, run, stage, rewards=paid)
+            evaluate(policy, task, run, stage, rewards=rewards)
 
-        training.grpo(policy, task, run, paid, held.on_save, lambda: _dashboard(run), taught)
+        training.grpo(policy, task, run, rewards, held.on_save, lambda: _dashboard(run), teaching)
 
 
 def train(
@@ -119,18 +119,18 @@ def train(
     **loading: Any,
 ) -> LoraPolicy:
     """Load the model and run every stage, as the `train` command does."""
-    paid = _rewards_for(task, rewards)
+    rewards = _rewards_for(task, rewards)
     policy = load_as_before(run, model, **loading)
-    taught = _teachers_for(policy, task, teachers)
+    teaching = _teachers_for(policy, task, teachers)
     _say(f"Training {policy} on {policy.loaded.hardware.name}.")
 
     def report(stage: str) -> None:
         if run.config.eval_episodes and (stage == "base" or stages.reached(run.path, stage)):
-            _say(f"{stage}: {evaluate(policy, task, run, stage, rewards=paid)}")
+            _say(f"{stage}: {evaluate(policy, task, run, stage, rewards=rewards)}")
 
     # Holding the run throughout names a changed reward or a long prompt before any work is done.
     with hold(
-        policy, task, run, trains=True, last=True, rewards=paid, teachers=taught.entries()
+        policy, task, run, trains=True, last=True, rewards=rewards, teachers=teaching.entries()
     ) as held:
         if not stages.is_finished(run.path, run.config.steps):
             held.before_training()
@@ -138,7 +138,7 @@ def train(
         warm_start(policy, task, run)
         report("sft")
         if run.config.steps:
-            grpo(policy, task, run, rewards=paid, teachers=taught.teachers)
+            grpo(policy, task, run, rewards=rewards, teachers=teaching.teachers)
             report("grpo")
     return policy
 

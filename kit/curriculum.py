@@ -1,4 +1,4 @@
-"""Chooses the states to train on. Every choice is a function of the seed and of a small state."""
+"""Chooses what to train on. Each choice follows from the seed and a snapshot, so runs resume."""
 
 from __future__ import annotations
 

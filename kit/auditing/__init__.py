@@ -116,7 +116,7 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
 
 
 def _examine_parts(task: Mixture, rewards: Sequence[Reward], sampling: Sampling) -> Audit:
-    """Groups never span parts, so each part's rewards must teach it by themselves."""
+    """Audit each part of a mixture alone, since a group's replies all answer the same part."""
     audits = {
         name: _examine(part, [r for r in rewards if r.task in ("", name)], sampling, name)
         for name, part in task.parts.items()
@@ -170,7 +170,11 @@ def _best_writer(
 def _compare(
     task: Task, marks: Sequence[Marks], policies: Sequence[Trial], complete: bool
 ) -> list[Finding]:
-    """Judge the rewards together. Where one is broken, it may be the one that teaches."""
+    """Judge the rewards together.
+
+    `complete` is false if a broken reward is missing from `marks`. That may be the one that pays
+    for right answers, so the lack of such a reward isn't reported then.
+    """
     if not marks:
         return []
     found = list(rules.swamped(marks))

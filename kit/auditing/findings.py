@@ -59,6 +59,7 @@ def no_part(reward: Reward, parts: Sequence[str]) -> Finding:
 
 
 def random_reward(first: Marks, again: Marks) -> Iterator[Finding]:
+    """Find a reward that scored the same replies differently the second time."""
     pairs = [
         pair
         for label, problems in again.scores.items()
@@ -79,7 +80,10 @@ def random_reward(first: Marks, again: Marks) -> Iterator[Finding]:
 
 
 def constant(marks: Marks, rare: bool) -> Iterator[Finding]:
-    """`rare` says that the reward may wait for an event which no trial brought about."""
+    """Find a reward that gives every reply the same score.
+
+    With `rare` that is only a note, since the reward may pay for an event that no trial caused.
+    """
     values, name = marks.values(), marks.reward.name
     if any(seen and max(seen) - min(seen) > TOLERANCE for seen in values):
         return
@@ -157,27 +161,28 @@ def gameable(marks: Sequence[Marks]) -> Iterator[Finding]:
 
 
 def swamped(marks: Sequence[Marks]) -> Iterator[Finding]:
+    """Find a reward that moves the total so little, beside another, that it teaches nothing."""
     spreads = {one.reward.name: _spread(one, _replies(one)) for one in marks}
-    teachers = [one for one in marks if RIGHT in one.scores and _leaning(one) > 0]
-    others = [one.reward.name for one in marks if one not in teachers]
-    if teachers and others:
-        teacher, loud = max(teachers, key=_gap), max(others, key=spreads.__getitem__)
-        name, scale = teacher.reward.name, max(_gap(teacher), spreads[teacher.reward.name])
-        if spreads[loud] > _SWAMPS * scale:
+    accurate = [one for one in marks if RIGHT in one.scores and _leaning(one) > 0]
+    others = [one.reward.name for one in marks if one not in accurate]
+    if accurate and others:
+        main, top = max(accurate, key=_gap), max(others, key=spreads.__getitem__)
+        name, scale = main.reward.name, max(_gap(main), spreads[main.reward.name])
+        if spreads[top] > _SWAMPS * scale:
             yield Finding(
                 "swamped",
-                f"`{name}` is swamped: a right reply gains {_gap(teacher):.3g} from it, while "
-                f"`{loud}` moves the total by {spreads[loud]:.3g}. Lower the weight of `{loud}`.",
+                f"`{name}` is swamped: a right reply gains {_gap(main):.3g} from it, while "
+                f"`{top}` moves the total by {spreads[top]:.3g}. Lower the weight of `{top}`.",
                 name,
             )
             return
     spreads = {one.reward.name: _spread(one, list(one.scores)) for one in marks}
-    loud = max(spreads, key=spreads.__getitem__)
+    top = max(spreads, key=spreads.__getitem__)
     for name, spread in spreads.items():
-        if TOLERANCE < spread < _FAINT * spreads[loud]:
+        if TOLERANCE < spread < _FAINT * spreads[top]:
             yield Finding(
                 "swamped",
-                f"`{name}` moves the total by {spread:.2g} and `{loud}` by {spreads[loud]:.3g}, "
+                f"`{name}` moves the total by {spread:.2g} and `{top}` by {spreads[top]:.3g}, "
                 f"so `{name}` only breaks ties. Raise its weight if it should do more.",
                 name,
                 "note",
@@ -189,14 +194,14 @@ def misranked(marks: Sequence[Marks], scores: Mapping[str, float], unit: str) ->
     if len(scores) < 2:
         return
     best = max(scores, key=scores.__getitem__)
-    richest = max(scores, key=lambda label: total(marks, label))
+    best_paid = max(scores, key=lambda label: total(marks, label))
     margin = 0.5 * (scores[best] - statistics.median(scores.values()))
-    earned, fair = total(marks, richest), total(marks, best)
-    if scores[best] - scores[richest] > max(margin, TOLERANCE) and earned > fair + TOLERANCE:
-        name = max(marks, key=lambda one: one.mean(richest) - one.mean(best)).reward.name
+    earned, fair = total(marks, best_paid), total(marks, best)
+    if scores[best] - scores[best_paid] > max(margin, TOLERANCE) and earned > fair + TOLERANCE:
+        name = max(marks, key=lambda one: one.mean(best_paid) - one.mean(best)).reward.name
         yield Finding(
             "gameable",
-            f'"{richest}" earns {earned:.3g} with {unit} {scores[richest]:.3g}, while "{best}" '
+            f'"{best_paid}" earns {earned:.3g} with {unit} {scores[best_paid]:.3g}, while "{best}" '
             f"earns {fair:.3g} with {scores[best]:.3g}. `{name}` makes most of the difference: "
             "have it pay for progress, not for taking turns.",
             name,

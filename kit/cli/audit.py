@@ -9,14 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kit.cli.options import (
-    Answer,
-    Json,
-    Prompt,
-    Rewards,
-    given,
-    load_rewards,
-)
+from kit.cli.options import Answer, Json, Prompt, Rewards, given, load_rewards
 from kit.tasks.load import DEFAULT_TASK
 
 

@@ -9,11 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kit.cli.options import (
-    Answer,
-    Prompt,
-    given,
-)
+from kit.cli.options import Answer, Prompt, given
 from kit.types import KitError
 
 

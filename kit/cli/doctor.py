@@ -6,9 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kit.cli.options import (
-    Json,
-)
+from kit.cli.options import Json
 
 
 def doctor(

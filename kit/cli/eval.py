@@ -8,13 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from kit.cli.options import (
-    Backend,
-    Json,
-    given,
-    load_rewards,
-    progress_output,
-)
+from kit.cli.options import Backend, Json, given, load_rewards, progress_output
 from kit.cli.settings import with_settings
 from kit.config import Config, configure
 from kit.types import KitError

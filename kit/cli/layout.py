@@ -9,9 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kit.cli.options import (
-    Json,
-)
+from kit.cli.options import Json
 from kit.rollout import play
 from kit.tasks.layout import reader
 from kit.tasks.layout.env import LayoutEnv

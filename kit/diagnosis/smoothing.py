@@ -30,7 +30,7 @@ def smooth(values: Values, window: int) -> Values:
 
 
 def smooth_median(values: Values, window: int) -> Values:
-    """Like `smooth`, but deaf to lone spikes."""
+    """Return the median of the window around each row, which a lone spike doesn't move."""
     window = min(window, len(values))
     ordered = np.sort(sliding_window_view(values, window), axis=1)  # NaN sorts last
     middle = np.maximum((~np.isnan(ordered)).sum(axis=1) - 1, 0) // 2

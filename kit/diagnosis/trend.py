@@ -29,7 +29,7 @@ def trend(values: Values) -> Trend:
     known = values[~np.isnan(values)]
     if len(known) < MIN_ROWS:
         return "too_short"
-    known = _tamed(known)
+    known = _without_outliers(known)
     if np.ptp(known) <= 1e-6 * np.abs(known).max():
         return "flat"
     n = min(len(known), _BLOCKS)
@@ -49,12 +49,13 @@ def trend(values: Values) -> Trend:
     residuals = blocks - heights[best] * ramps[best]
 
     squares = max(float(residuals @ residuals), 1e-300)
-    memory = float(residuals[1:] @ residuals[:-1]) / squares
+    autocorrelation = float(residuals[1:] @ residuals[:-1]) / squares
     # Fitting soaks up some autocorrelation, more so in a short series.
-    memory = float(np.clip(memory + (2 + 5 * max(memory, 0)) / n, 0, 0.9))
-    worth = (1 - memory) / (1 + memory)
-    t = abs(heights[best]) / np.sqrt(squares / (n - 4) / worth)
-    if stdtr(max(n * worth - 2, 3), -t) > _LEVEL * (n / _BLOCKS) ** 2:
+    autocorrelation += (2 + 5 * max(autocorrelation, 0)) / n
+    autocorrelation = float(np.clip(autocorrelation, 0, 0.9))
+    independent_share = (1 - autocorrelation) / (1 + autocorrelation)
+    t = abs(heights[best]) / np.sqrt(squares / (n - 4) / independent_share)
+    if stdtr(max(n * independent_share - 2, 3), -t) > _LEVEL * (n / _BLOCKS) ** 2:
         return "flat"
     first, last = ends(known)
     # A rise that was lost again isn't a rise.
@@ -63,9 +64,9 @@ def trend(values: Values) -> Trend:
     return "rising" if heights[best] > 0 else "falling"
 
 
-def _tamed(values: Values) -> Values:
-    """Pull in the most extreme rows, and put wild ones back among their neighbours."""
+def _without_outliers(values: Values) -> Values:
+    """Clip the most extreme 1% of rows, and replace far outliers with their neighbours' median."""
     few = max(1, len(values) // 100)
     clipped = np.clip(values, *np.sort(values)[[few, -few - 1]])
-    wild = np.abs(values - clipped) > 3 * clipped.std()
-    return np.where(wild, smooth_median(clipped, 5), clipped)
+    outlying = np.abs(values - clipped) > 3 * clipped.std()
+    return np.where(outlying, smooth_median(clipped, 5), clipped)

@@ -18,16 +18,7 @@ from kit.rollout import State, next_query, play, samples_of, started, take_turn
 from kit.runs.changes import differing
 from kit.runs.record import Behaviour, Probe, Traits
 from kit.tasks.mixture import parts_of
-from kit.types import (
-    Episode,
-    Reply,
-    Reward,
-    Sampling,
-    Scripted,
-    Task,
-    Turn,
-    fingerprint_of,
-)
+from kit.types import Episode, Reply, Reward, Sampling, Scripted, Task, Turn, fingerprint_of
 
 MOST_PROBES = 20
 _REPEATS = 3
@@ -41,14 +32,14 @@ _TASK_METHODS = ("problem", "start", "prompt", "step", "score")
 
 
 def observe(task: Task, rewards: Sequence[Reward], earlier: Behaviour | None = None) -> Behaviour:
-    """See what a task and its rewards do now, with the probes of an `earlier` look or new ones."""
+    """See what a task and its rewards do now, on the `earlier` probes if there are any."""
     if earlier is None or not earlier.probes:
         earlier = Behaviour(probes=_first_probes(task))
-    seen = _look(task, rewards, earlier)
+    seen = _observe_once(task, rewards, earlier)
     known = {name: earlier.rewards.get(name) for name in seen.rewards}
     if (seen.task, seen.rewards) != (earlier.task, known):
         for _ in range(_REPEATS - 1):
-            seen = _steady(_look(task, rewards, seen), seen)
+            seen = _mark_varying(_observe_once(task, rewards, seen), seen)
     if rewards:
         return seen
     # What is known of the rewards stays, except for scores that they gave on another task.
@@ -63,10 +54,13 @@ def observe(task: Task, rewards: Sequence[Reward], earlier: Behaviour | None = N
 def extend(
     task: Task, rewards: Sequence[Reward], earlier: Behaviour, probes: Sequence[Probe]
 ) -> Behaviour:
-    """Add a policy's real replies. Nothing was edited since `earlier`, so what differs varies."""
+    """Add a policy's real replies to the probes.
+
+    Nothing has been edited since `earlier`, so a trait that differs now is one that varies.
+    """
     every = [*earlier.probes, *(probe for probe in probes if probe not in earlier.probes)]
     longer = earlier.model_copy(update={"probes": every[:MOST_PROBES]})
-    return _steady(observe(task, rewards, longer), earlier)
+    return _mark_varying(observe(task, rewards, longer), earlier)
 
 
 def signature(task: Task, rewards: Sequence[Reward], seen: Behaviour | None = None) -> str:
@@ -98,7 +92,7 @@ def _first_probes(task: Task) -> list[Probe]:
     size = task.size("train") or len(_FIRST_REPLIES)
     probes = [Probe(index=i % size, replies=[text]) for i, text in enumerate(_FIRST_REPLIES)]
     expert = Scripted(lambda env, rng: task.demonstrate(env, rng, True) or "")
-    with _harmless():
+    with _seeded_and_silent():
         problems = [task.problem("train", 0, index % size) for index in range(2)]
         for index, episode in enumerate(play(expert, task, problems, Sampling())):
             probes.append(Probe(index=index % size, replies=[t.reply.text for t in episode.turns]))
@@ -106,8 +100,8 @@ def _first_probes(task: Task) -> list[Probe]:
 
 
 @contextmanager
-def _harmless() -> Iterator[None]:
-    """Run the user's code with seeded chance. A fault in it is left for training to report."""
+def _seeded_and_silent() -> Iterator[None]:
+    """Run the user's code with `random` seeded. Its errors are left for training to report."""
     state = random.getstate()
     random.seed(0)
     try:
@@ -117,14 +111,14 @@ def _harmless() -> Iterator[None]:
         random.setstate(state)
 
 
-def _look(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> Behaviour:
+def _observe_once(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> Behaviour:
     of_task: Traits = {}
     for name, part in parts_of(task).items():
         for method in _TASK_METHODS:
             if is_users(function := getattr(type(part), method, None)):
                 of_task |= {f"{name}.{method}, {k}": v for k, v in hashes(function).items()}
     episodes = []
-    with _harmless():
+    with _seeded_and_silent():
         episodes = [replay(task, probe) for probe in earlier.probes]
         of_task["problems"] = [digest(episode.problem.data) for episode in episodes]
         of_task["prompts"] = [digest([turn.prompt for turn in e.turns]) for e in episodes]
@@ -138,7 +132,7 @@ def _look(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> Behaviou
         if asks_a_judge(reward.function):  # a judgement costs money, and may differ tomorrow
             traits["scores"] = None
         if episodes and "scores" not in traits:
-            with _harmless():
+            with _seeded_and_silent():
                 samples = [sample for episode in episodes for sample in samples_of(task, episode)]
                 traits["scores"] = [*score([reward], samples).components[reward.name]]
         of_rewards[reward.name] = traits
@@ -150,8 +144,8 @@ def _varying(traits: Traits) -> Traits:
     return {name: None for name, trait in traits.items() if trait is None}
 
 
-def _steady(seen: Behaviour, other: Behaviour) -> Behaviour:
-    """Mark the traits of `seen` that differ from those of another look at the same code."""
+def _mark_varying(seen: Behaviour, other: Behaviour) -> Behaviour:
+    """Set to None each trait that differs between two observations of the same code."""
 
     def marked(traits: Traits, others: Traits) -> Traits:
         return traits | dict.fromkeys(sorted(differing(traits, others)))

@@ -119,14 +119,15 @@ def evaluate_stage(
         seen = behaviour.extend(task, rewards, seen, _probes(replays.get(stage, [])[:4], split))
         for name in replays if split == "test" else ():
             write_json(run.path / "episodes" / f"{name}.json", replays[name])
-        ties = {
+        measured_with = {
             "problems": _problems_of(task, plan),
             "rewards": _described(rewards),
             "behaviour": seen.model_dump(),
         }
         summary = {"score": task.score_name, **asdict(plan), **_summary(results)}
         write_json(
-            evaluation_file(run, split), summary | {"weights": weights, "measured_with": ties}
+            evaluation_file(run, split),
+            summary | {"weights": weights, "measured_with": measured_with},
         )
     return results[stage]
 
@@ -162,15 +163,15 @@ def _still_holding(
     """Return the behaviour that the saved results rest on, or None if they can't be trusted."""
     if not saved.get("policies"):
         return None
-    if not (ties := saved.get("measured_with")):
+    if not (measured_with := saved.get("measured_with")):
         return (
             behaviour.observe(task, rewards) if _replays_alike(run, task, plan, rewards) else None
         )
-    if ties["problems"] != _problems_of(task, plan):
+    if measured_with["problems"] != _problems_of(task, plan):
         return None
-    if rewards and ties["rewards"] != _described(rewards):
+    if rewards and measured_with["rewards"] != _described(rewards):
         return None
-    old = Behaviour.model_validate(ties["behaviour"])
+    old = Behaviour.model_validate(measured_with["behaviour"])
     new = behaviour.observe(task, rewards, old)
     pairs = [(old.task, new.task), *((old.rewards.get(k, {}), v) for k, v in new.rewards.items())]
     return None if any(differing(*pair) for pair in pairs) else old

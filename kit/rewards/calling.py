@@ -17,6 +17,8 @@ class RewardError(KitError):
 
 
 class _Letter(str):
+    """The first or last character of a `_Text`, which can also be read as a chat message."""
+
     message: Mapping[str, str]
 
     def __getitem__(self, key: SupportsIndex | slice | str) -> str:

@@ -6,17 +6,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kit.types import (
-    Env,
-    Episode,
-    KitError,
-    Message,
-    Problem,
-    Sample,
-    Step,
-    Task,
-    fingerprint_of,
-)
+from kit.types import Env, Episode, KitError, Message, Problem, Sample, Step, Task, fingerprint_of
 
 
 @dataclass

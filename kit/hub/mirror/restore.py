@@ -28,8 +28,8 @@ def fetch(api: HfApi, repo: str, run: Path, refresh: bool = False) -> tuple[comp
         raise KitError(f"{run} has {strays[0]} but no run.json. Use an empty folder.")
     compare.check_same_history(here, there)
     unfinished, downloads = run / ".restoring", run / ".download"
-    level = there.progress == here.progress and (refresh or unfinished.exists())
-    wanted = here.record is None or there.progress > here.progress or level
+    refreshing = there.progress == here.progress and (refresh or unfinished.exists())
+    wanted = here.record is None or there.progress > here.progress or refreshing
     shutil.rmtree(downloads, ignore_errors=True)
     if wanted:
         try:
