@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import sys
@@ -26,6 +27,13 @@ QUICK = {
     "validation_episodes": 2,
     "save_every": 2,
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each trainer runs a full garbage collection, which needn't walk all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import count, islice, product
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 _SMALL = {
@@ -40,28 +42,36 @@ SHAPES: dict[str, dict[str, Any]] = {
 BARE_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
+def _tokenizer(size: int) -> Any:
+    """A byte-level BPE, as Qwen2 must have, whose tokens are " a", " b", ... " aa", " ab", ..."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    first = ["<pad>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    spellings = (word for n in count(1) for word in product(ascii_lowercase, repeat=n))
+    words = ["Ġ" + "".join(word) for word in islice(spellings, size - len(first))]  # Ġ is a space
+    vocabulary = {token: number for number, token in enumerate(first + words)}
+    bpe = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe,
+        pad_token="<pad>",
+        eos_token="<end>",
+        unk_token="<pad>",
+        chat_template=BARE_TEMPLATE,
+    )
+
+
 def resolve(name: str, scratch: Path) -> str:
     """Return a model's name as it is, or build the random one that it names."""
     folder = scratch / name
     if name not in SHAPES or folder.exists():
         return str(folder) if name in SHAPES else name
     import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    special = ["<pad>", "<end>", "<unknown>"]
-    words = special + [f"w{number}" for number in range(SHAPES[name]["vocab_size"] - len(special))]
-    tokenizer = Tokenizer(
-        models.WordLevel(dict(zip(words, range(len(words)), strict=True)), "<unknown>")
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        pad_token="<pad>",
-        eos_token="<end>",
-        unk_token="<unknown>",
-        chat_template=BARE_TEMPLATE,
-    ).save_pretrained(folder)
+    _tokenizer(SHAPES[name]["vocab_size"]).save_pretrained(folder)
     config = AutoConfig.for_model(
         **SHAPES[name],
         tie_word_embeddings=True,

@@ -12,6 +12,7 @@ from torch import Tensor
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.model.teacher import find, fitted, hosts_of
+from kit.tasks.mixture import Mixture, parts_of
 from kit.train.trajectory import Trajectory
 from kit.types import KitError, Task, Teacher
 
@@ -46,14 +47,14 @@ class Teachers:
     def __init__(self, teachers: Sequence[Teacher], student: LoraPolicy, task: Task) -> None:
         self.student = student
         self.teachers = [teacher for teacher in teachers if teacher.weight]
-        names = list(getattr(task, "parts", [task.name]))
+        names = [name or task.name for name in parts_of(task)]
         for teacher in self.teachers:
             if teacher.task not in ("", *names):
                 raise KitError(
                     f"The teacher {teacher.source} serves the task `{teacher.task}`, but this run "
                     f"has only {', '.join(names)}. Name one of those, or leave `task` out."
                 )
-        self._mixed = hasattr(task, "parts")
+        self._mixed = isinstance(task, Mixture)
         self._found = [find(teacher, student) for teacher in self.teachers]
 
     def entries(self) -> list[dict[str, Any]]:

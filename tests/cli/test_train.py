@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -85,11 +86,10 @@ def run_alone(*arguments):
 def test_the_deep_check_proves_both_back_ends_whole_and_in_4_bits():
     report = run_alone("check", "--deep")
     assert report["versions"]["trl"] and report["memory_gb"] > 0
-    tried = {
-        (row["backend"], row["precision"]) for row in report["deep"] if len(row["checks"]) == 5
-    }
+    passed = [row for row in report["deep"] if len(row["checks"]) == 5]
+    tried = {(row["backend"], row["model"], row["precision"]) for row in passed}
     kinds = (report["precision"], "4-bit")
-    assert tried >= {(backend, kind) for backend in ("unsloth", "transformers") for kind in kinds}
+    assert tried >= set(product(("unsloth", "transformers"), ("Llama", "Qwen2"), kinds))
 
 
 def test_the_benchmark_gives_each_trainer_the_same_work():
@@ -100,6 +100,7 @@ def test_the_benchmark_gives_each_trainer_the_same_work():
     assert ours["reply_tokens"] == theirs["reply_tokens"] == 5
     assert theirs["kit_speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
     assert ours["tokens_per_second"] == pytest.approx(40 / ours["seconds"])
+    assert ours["engine"] == "fast path" and ours["waits_per_token"] == 1
     assert ours["peak_gb"] > 0 and row["floor_seconds"] > 0
 
 

@@ -226,7 +226,7 @@ def test_secrets_in_a_reward_travel_apart_and_are_put_back(hub, monkeypatch):
 def test_a_task_and_rewards_from_cells_and_files_travel_with_what_they_use(tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "words.txt").write_text("one")
-    (tmp_path / "lib" / "job_neighbour.py").write_text("import yaml\nPAY = yaml.safe_load('2')")
+    (tmp_path / "lib" / "job_neighbour.py").write_text("import dateutil\nPAY = 2")
     (tmp_path / "lib" / "mine.py").write_text(
         "from pathlib import Path\nimport job_neighbour\n"
         "def known(completion):\n"
@@ -243,7 +243,7 @@ def test_a_task_and_rewards_from_cells_and_files_travel_with_what_they_use(tmp_p
         "class Echoes(kit.Task):\n"
         "    def start(self, problem): return Echo(str(problem.seed))\n"
         "def late(completion):\n"
-        "    import packaging.version, os\n"
+        "    import idna.core, os\n"
         "    return len(os.environ['JUDGE'])\n"
     )
     options = {"rewards": [defined["late"], load_reward("lib/mine.py:known")]}
@@ -253,7 +253,7 @@ def test_a_task_and_rewards_from_cells_and_files_travel_with_what_they_use(tmp_p
     planned = plan(defined["Echoes"](), "run", None, files=["lib/words.txt"], **options)
     assert planned.files == ["job_neighbour.py", "lib/mine.py", "lib/words.txt"]
     pinned = {need.partition("==")[0] for need in planned.requirements if "==" in need}
-    assert {"pyyaml", "packaging", "cloudpickle"} <= pinned
+    assert {"python-dateutil", "idna", "cloudpickle"} <= pinned
 
 
 def test_a_data_file_from_anywhere_travels_unless_it_changed_since_loading(tmp_path_factory):

@@ -26,10 +26,11 @@ from kit.train.trl import Trainer, WarmStartTrainer
 from tests.policies import nudged
 from tests.train import fixed
 
-if sys.argv[1] == "gpu":  # the loader gets the options that it gets on a card
-    real = load._with_unsloth
-    t4 = Hardware("Tesla T4", 14.7, (7, 5))
-    load._with_unsloth = lambda how, *rest: real(replace(how, hardware=t4), *rest)
+if sys.argv[1] == "gpu":  # the loader gets a card's options, less the one that only CUDA can heed
+    t4, loader = Hardware("Tesla T4", 14.7, (7, 5)), unsloth.FastLanguageModel
+    with_unsloth, from_pretrained = load._with_unsloth, loader.from_pretrained
+    load._with_unsloth = lambda how, *rest: with_unsloth(replace(how, hardware=t4), *rest)
+    loader.from_pretrained = lambda name, device_map, **rest: from_pretrained(name, **rest)
 
 seen = {
     "device": unsloth.DEVICE_TYPE,

@@ -20,7 +20,8 @@ LIVE_METADATA = {
     "app_file": "app.py",
 }
 _MOST_BASE_BYTES = 900_000_000  # a Space holds 1 GB
-_UNUSED = {"unsloth", "trl", "bitsandbytes", "ipywidgets", "matplotlib", "huggingface-hub", "torch"}
+_UNUSED = {"torch", "huggingface-hub", "ipywidgets", "matplotlib"}  # ZeroGPU has the first two
+_UNUSED |= {"unsloth", "unsloth-zoo", "trl", "bitsandbytes", "torchao"}
 
 
 def live_files(run: Run, facts: Facts, adapter: Files) -> Files:

@@ -2,7 +2,7 @@ import pytest
 
 import kit
 from kit.hardware import Hardware
-from kit.lifecycle import reload
+from kit.model import load
 from kit.runs import record
 
 T4, L4 = Hardware("T4", 15, (7, 5)), Hardware("L4", 22, (8, 9))
@@ -23,8 +23,8 @@ def test_a_run_keeps_its_back_end_and_any_precision_that_the_machine_has(
     environment = record.Environment(backend="transformers", precision=saved)
     model = record.ModelRecord(name="some/model", lora_rank=4)
     record.write(tmp_path, record.RunRecord(model=model, environment=environment))
-    monkeypatch.setattr(reload.hardware, "detect", lambda: machine)
-    monkeypatch.setattr(reload, "load_model", lambda name, **loading: loading)
-    loading = reload.load_for(kit.Run(tmp_path), backend=None, precision=given)
+    monkeypatch.setattr(load, "detect", lambda: machine)
+    monkeypatch.setattr(load, "load_model", lambda name, **loading: loading)
+    loading = load.load_as_before(kit.Run(tmp_path), backend=None, precision=given)
     assert (loading["backend"], loading["lora_rank"]) == ("transformers", 4)
     assert loading.get("precision") == expected
