@@ -70,7 +70,7 @@ def load_model(
     loader = _with_unsloth if backend == "unsloth" else _with_transformers
 
     def load(how: Loaded) -> LoraPolicy:
-        return build_policy(*_cache_first(name, partial(loader, how, lora)), how)
+        return build_policy(*cache_first(name, partial(loader, how, lora)), how)
 
     if loaded.precision == "fp16":
         with suppress(NotFinite):
@@ -119,7 +119,7 @@ def resolved(name: str | os.PathLike[str]) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
 
 
-def _cache_first(name: str, load: Callable[..., T]) -> T:
+def cache_first(name: str, load: Callable[..., T]) -> T:
     """Ask the Hub only if the cache lacks a file, as a bad connection can stall for minutes."""
     from huggingface_hub import constants
 
@@ -151,7 +151,7 @@ def inspect_model(name: str) -> tuple[Any, Any]:
         return config, tokenizer
 
     try:
-        return _cache_first(name, read)
+        return cache_first(name, read)
     except (OSError, ValueError) as error:
         raise KitError(
             f"Can't load the model {name!r}. Give a folder, or a Hub name such as "

@@ -5,16 +5,17 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import HFValidationError
 from peft import PeftConfig, load_peft_weights
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from kit.model import adapter
-from kit.model.load import inspect_model, load_model, resolved
+from kit.model.load import cache_first, inspect_model, load_model, resolved
 from kit.model.policy import LoraPolicy
 from kit.runs import stages
 from kit.runs.folder import Run
@@ -42,7 +43,7 @@ class Found:
 
 
 def _read(source: str) -> tuple[str, adapter.Weights]:
-    config = PeftConfig.from_pretrained(source)
+    config = cache_first(source, partial(PeftConfig.from_pretrained, source))
     extras = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save")
     if config.peft_type != "LORA" or any(getattr(config, name) for name in extras):
         raise KitError(
@@ -50,7 +51,7 @@ def _read(source: str) -> tuple[str, adapter.Weights]:
             "and name the folder."
         )
     scale = config.lora_alpha / (config.r**0.5 if config.use_rslora else config.r)
-    weights = load_peft_weights(source, device="cpu")
+    weights = cache_first(source, partial(load_peft_weights, source, device="cpu"))
     return resolved(config.base_model_name_or_path), {
         name: weight.float() * (scale if ".lora_B." in name else 1)
         for name, weight in weights.items()
@@ -58,8 +59,14 @@ def _read(source: str) -> tuple[str, adapter.Weights]:
 
 
 def _is_adapter(source: str) -> bool:
+    def look(**options: bool) -> bool:
+        if find_adapter_config_file(source, **options):
+            return True
+        cached_file(source, "config.json", **options)  # raises unless a whole model is there
+        return False
+
     try:
-        return find_adapter_config_file(source) is not None
+        return cache_first(source, look)
     except (OSError, HFValidationError):
         return False  # loading it as a model says what is wrong
 

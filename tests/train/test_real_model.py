@@ -29,7 +29,8 @@ def test_the_default_model_takes_two_steps_on_the_fast_path_and_needs_no_network
     (tmp_path / "mine.py").write_text("def length(completion):\n    return len(completion)\n")
     flags = (
         "train --reward mine.py:length --warm-start-steps 1 --warm-start-batch 1 --steps 2 "
-        "--groups 1 --group-size 8 --warmup-steps 0 --eval-episodes 0 --out run"
+        "--groups 1 --group-size 8 --warmup-steps 0 --eval-episodes 0 --out run "
+        f"--teacher {Hardware.default_model}"
     )
     done = subprocess.run(
         [sys.executable, "-c", OFFLINE, *flags.split()],
