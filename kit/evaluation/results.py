@@ -101,7 +101,9 @@ class Comparison:
         notes += [f"{name}: {_shown(gain)}, {verdict(gain)}" for name, gain in differences.items()]
         means = {name: result.mean for name, result in self.policies.items()}
         best = max(self._baselines, key=means.__getitem__, default=None)
-        if best and means[best] > 0 and "grpo" in means:
+        gap = differences.get(f"grpo - {best}")
+        # A share says how far there is to go, so it means little once the baseline is beaten.
+        if best and means[best] > 0 and gap and verdict(gap) != "better":
             share = means["grpo"] / means[best]
             notes.append(f"grpo reaches {share:.0%} of the score of {best}, the best baseline.")
         return notes

@@ -84,3 +84,5 @@ def test_grpo_is_set_against_the_best_baseline():
     found = kit.compare(**{name: Evaluation([score] * 8) for name, score in scores.items()})
     assert [verdict(gain) for gain in found.differences.values()] == ["better", "worse"]
     assert "grpo reaches 75% of the score of search" in repr(found)
+    beaten = kit.compare(grpo=Evaluation([0.8] * 8), commonest=Evaluation([0.1] * 8))
+    assert "better" in repr(beaten) and "reaches" not in repr(beaten)
