@@ -114,15 +114,16 @@ class LoraPolicy:
         self, weights: adapter.Weights, pairs: Sequence[Pair], temperature: float = 1.0
     ) -> list[Tensor]:
         """Return each reply's log-probabilities under other adapter weights, with no gradient."""
+        distinct = list(dict.fromkeys(pairs))
 
         def work() -> list[Tensor]:
-            batches = self.engine.batches([inputs_of(pair) for pair in pairs], self.budget.tokens)
-            parts = (pairs[batch.start : batch.stop] for batch in batches)
+            batches = self.engine.batches([*map(inputs_of, distinct)], self.budget.tokens)
+            parts = (distinct[batch.start : batch.stop] for batch in batches)
             return [row for part in parts for row in self.engine.log_probs(part, temperature)]
 
         with torch.no_grad(), adapter.swapped(self.model, weights):
-            rows = self.budget.within(work)
-        return [row[: len(reply)] for (_, reply), row in zip(pairs, rows, strict=True)]
+            rows = dict(zip(distinct, self.budget.within(work), strict=True))
+        return [rows[pair][: len(pair[1])] for pair in pairs]
 
     @contextmanager
     def stage(self, run: Run, name: str) -> Iterator[None]:
