@@ -26,9 +26,18 @@ _TEMPLATES = Path(__file__).parents[1] / "templates"
 
 
 def space_files(
-    run: Run, facts: Facts, recipe: str, blog: str, public_repo: str | None, scratch: Path
+    run: Run,
+    facts: Facts,
+    recipe: str,
+    blog: str,
+    public_repo: str | None,
+    scratch: Path,
+    browser: object = None,
 ) -> dict[str, bytes]:
-    """Return the Space's files. Colab can open only the notebooks of a public repo."""
+    """Return the Space's files. Colab can open only the notebooks of a public repo.
+
+    With a `browser`, the page has a box in which a visitor asks the model.
+    """
     wheel = bundle.wheel(scratch)
     examples = standalone(scratch, wheel)
     notebooks = {"reproduce.ipynb": recipe_notebook(recipe, examples[0])}
@@ -43,6 +52,7 @@ def space_files(
     script = (_TEMPLATES / "space.js").read_text("utf-8")
     page = render(
         "space.html",
+        browser=browser,
         recipe=recipe,
         facts=facts,
         stages=STAGES,
