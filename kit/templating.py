@@ -28,4 +28,9 @@ def data_address(data: bytes | str, kind: str = "image/svg+xml") -> str:
     return f"data:{kind};base64,{encoded}"
 
 
-TEMPLATES.filters["address"] = data_address
+def shortened(text: str, limit: int = 1200) -> str:
+    """Keep both ends of a long text: a reply's answer is usually at its end."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}\n[…]\n{text[-limit // 2 :]}"
+
+
+TEMPLATES.filters.update(address=data_address, shortened=shortened)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kit.publishing.facts import Facts
 from kit.publishing.formatting import number
-from kit.templating import data_address
+from kit.templating import data_address, shortened
 from kit.types import Task
 
 _LONGEST_TEXT = 6000
@@ -26,8 +26,8 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
     def turn(saved: Mapping[str, Any]) -> dict[str, Any]:
         reward = float(saved["reward"] or 0)
         return {
-            "prompt": _shortened(saved["prompt"]),
-            "reply": _shortened(saved["reply"]),
+            "prompt": shortened(saved["prompt"], _LONGEST_TEXT),
+            "reply": shortened(saved["reply"], _LONGEST_TEXT),
             "reward": number(reward, "+") if reward else None,
             "sign": "up" if reward > 0 else "down",
             "valid": bool(saved.get("info", {}).get("valid", True)),
@@ -69,8 +69,3 @@ def _critique(task: Task | None, episode: Mapping[str, Any]) -> str:
         return ""
     card = task.scorecard(task.start(task.problem("test", episode["level"], episode["index"])))
     return f"At the start: {card.critique}" if card and card.critique else ""
-
-
-def _shortened(text: str) -> str:
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[…]\n{text[-half:]}"
