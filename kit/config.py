@@ -3,9 +3,16 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, get_args, get_origin
 
-from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    JsonValue,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
 from pydantic.dataclasses import dataclass
 from pydantic.fields import FieldInfo
 
@@ -32,6 +39,7 @@ class Config:
         "smoke", "A set of defaults. Any setting that you give overrides it."
     )
     seed: int = _setting(0, "Seeds the adapter, the training problems and sampling.")
+    minutes: float = _setting(0.0, "A time budget for the whole run; 0 sets none.", free=True)
 
     warm_start_steps: int = _setting(36, "Steps of supervised training before GRPO; 0 skips them.")
     warm_start_batch: int = _setting(3, "Prompts in each step of the warm start.", ge=1)
@@ -56,6 +64,12 @@ class Config:
         "batch", "Whose standard deviation the advantages are divided by."
     )
     mask_truncated: bool = _setting(False, "Leave replies that were cut off out of the loss.")
+    exploration: Literal["on", "off"] = _setting(
+        "on",
+        "Whether a group's failures are rescored so that the policy keeps trying other replies; "
+        "off is textbook GRPO.",
+    )
+    trl: dict[str, JsonValue] = _setting({}, "Arguments of TRL's GRPOConfig that have no setting.")
 
     max_new_tokens: int = _setting(0, "The most tokens in a reply; 0 takes the task's own limit.")
     temperature: float = _setting(1.0, "The sampling temperature in training.", ge=0.01)
@@ -170,6 +184,8 @@ def configure(saved: Config | None = None, /, **settings: Any) -> Config:
 def allowed(name: str) -> str:
     """Say which values a setting takes."""
     kind, declared = SETTINGS[name].annotation, _DECLARED[name]
+    if get_origin(kind) is dict:
+        return "a mapping of names to JSON values"
     if choices := get_args(kind):
         return f"one of {', '.join(choices)}"
     if kind in (bool, str):

@@ -11,7 +11,7 @@ from kit.config import Config
 from kit.runs.files import read_json, write_json
 from kit.types import KitError
 
-FORMAT = 2
+FORMAT = 3
 FILE = "run.json"
 
 
@@ -116,6 +116,7 @@ class RunRecord(_Part):
     teachers: list[TeacherRecord] = []
     behaviour: Behaviour = Behaviour()
     changes: list[Change] = []
+    aids: list[str] = []  # help that training had and that no setting shows, each as a sentence
     replaces: list[str | None] = []  # the ids of the runs that on_change="restart" set aside
 
 
@@ -128,7 +129,18 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-_MIGRATIONS = {1: _from_format_1}
+def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3, GRPO was textbook for every task but `layout`, which had its own aid."""
+    aided = {**saved.get("task", {})}.get("name") == "layout"
+    aid = "Its earlier steps had an exploration aid that knew the layout task's verbs and options."
+    return saved | {
+        "format": 3,
+        "config": {**saved.get("config", {}), "exploration": "on" if aided else "off"},
+        "aids": [aid] if aided else [],
+    }
+
+
+_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}
 
 
 def parse(saved: Any, where: object) -> RunRecord:
