@@ -35,6 +35,15 @@ def fingerprint_of(*parts: object) -> str:
     return f"{seed_of(*parts):x}"
 
 
+def with_system(prompt: str | Sequence[Message], system: str) -> list[Message]:
+    """Return a prompt as messages, with `system` put before any system message of its own."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if not system:
+        return messages
+    own = [message["content"] for message in messages[:1] if message["role"] == "system"]
+    return [{"role": "system", "content": "\n\n".join([system, *own])}, *messages[len(own) :]]
+
+
 @dataclass(frozen=True)
 class Problem:
     """One problem. `data` is JSON, and its keys are columns that rewards can name."""
@@ -95,12 +104,16 @@ class Query:
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a model draws replies. Temperature 0 takes the likeliest token."""
+    """How a model draws replies. Temperature 0 takes the likeliest token.
+
+    As it works, the model calls `progress` with how many replies' worth it has just done.
+    """
 
     max_new_tokens: int = 64
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    progress: Callable[[float], object] | None = field(default=None, compare=False, repr=False)
 
 
 class Policy(Protocol):
@@ -130,6 +143,7 @@ class Reward:
     weight: float = 1.0
     name: str = ""
     task: str = ""
+    source: str = field(default="", compare=False, repr=False)  # "FILE.py:NAME", if loaded so
 
     def __post_init__(self) -> None:
         if not self.name:
@@ -231,12 +245,19 @@ class Task:
     max_turns: int = 10
     max_new_tokens: int = 32
     rewards: Sequence[Reward] = (Reward(environment),)
+    replaced_rewards: Sequence[Reward] | None = None  # its own, if `load_task` was given others
     score_name: str = "reward"
+    labels: Sequence[str] = ()  # every possible `answer`, if they are a small closed set
     exploration: float = 0.0  # what a failed reply loses for being common in its group
     source: Mapping[str, Any] | None = None  # what `load_task` needs to make this task again
     fingerprint: str = ""  # changes with the task's data
     system: str = ""  # the system message, if the task was given one
     example_problem: str = ""  # text that `read_problems` accepts; empty if it accepts none
+
+    @property
+    def own_rewards(self) -> Sequence[Reward]:
+        """The rewards that the task came with."""
+        return self.rewards if self.replaced_rewards is None else self.replaced_rewards
 
     def start(self, problem: Problem) -> Env:
         raise NotImplementedError(f"{type(self).__name__} needs a start(problem) method.")
@@ -266,7 +287,7 @@ class Task:
         return None
 
     def score(self, episode: Episode) -> float | None:
-        """Return an episode's held-out score. None means the total of `rewards`."""
+        """Return the task's own held-out score. None means the total of its rewards."""
         return None
 
     def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 from kit.config import Config
 from kit.evaluation.results import Evaluation
@@ -44,8 +45,17 @@ class Plan:
             for i in range(self.episodes)
         ]
 
+    def to_json(self) -> dict[str, Any]:
+        """Saved results are recognised by a hash of these values, so the fields must stay."""
+        names = ("max_new_tokens", "temperature", "top_p", "top_k")
+        return vars(self) | {"sampling": {name: getattr(self.sampling, name) for name in names}}
+
+    def values(self) -> list[Any]:
+        *values, sampling = self.to_json().values()
+        return [*values, list(sampling.values())]
+
     def name(self, task: Task) -> str:
-        return fingerprint_of(task.name, task.fingerprint, astuple(self))
+        return fingerprint_of(task.name, task.fingerprint, self.values())
 
 
 def plan_of(task: Task, config: Config, split: str = "test") -> Plan:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, astuple, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
@@ -67,7 +67,7 @@ def _with_progress(
 def _problems_of(task: Task, plan: Plan) -> str:
     """Hash what is played. The name of a data file isn't part of it, so the file may move."""
     data = [problem.data for problem in plan.problems(task)]
-    return behaviour.digest([task.fingerprint or task.name, astuple(plan), data])
+    return behaviour.digest([task.fingerprint or task.name, plan.values(), data])
 
 
 def evaluate_policy(
@@ -124,7 +124,7 @@ def evaluate_stage(
             "rewards": _described(rewards),
             "behaviour": seen.model_dump(),
         }
-        summary = {"score": task.score_name, **asdict(plan), **_summary(results)}
+        summary = {"score": task.score_name, **plan.to_json(), **_summary(results)}
         write_json(
             evaluation_file(run, split),
             summary | {"weights": weights, "measured_with": measured_with},

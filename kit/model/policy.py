@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,9 @@ from kit.model.sample import Completion, Request
 from kit.model.tree import Pair, Tokens, inputs_of
 from kit.runs import stages
 from kit.runs.folder import Run
-from kit.types import KitError, Query, Reply, Sampling, seed_of
+from kit.types import KitError, Message, Query, Reply, Sampling, seed_of, with_system
+
+Prompt = str | Sequence[Message]
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,18 @@ class Loaded:
     fallbacks: tuple[str, ...] = ()
 
 
+def _checked(prompt: object, number: int) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    messages = list(prompt) if isinstance(prompt, list | tuple) else []
+    if messages and all(isinstance(m, Mapping) and "role" in m for m in messages):
+        return messages
+    raise KitError(
+        f"Prompt {number} is {reprlib.repr(prompt)}. Give text, or a list of messages such as "
+        '[{"role": "user", "content": "Hello"}].'
+    )
+
+
 class LoraPolicy:
     """A PEFT `model`, its `tokenizer`, and the `engine` that samples and scores with them."""
 
@@ -45,16 +60,60 @@ class LoraPolicy:
         self.model, self.chat, self.tokenizer = model, chat, chat.tokenizer
         self.loaded, self.engine, self.budget = loaded, engine, budget
         self._last_turn: Work | None = None  # the KV cache that a conversation goes on from
+        self.system, self.max_new_tokens = "", 64  # the defaults of a call
 
     def __repr__(self) -> str:
         how = self.loaded
         bits = ", 4-bit" * how.load_in_4bit
         return f"{how.name} with LoRA ({how.backend}, {how.precision}{bits}, {self.engine.name})"
 
-    def __call__(self, prompt: str, max_new_tokens: int = 64, temperature: float = 0.0) -> str:
-        """Answer one prompt."""
-        query = Query([{"role": "user", "content": prompt}], torch.Generator().seed())
-        return self.sample([query], 1, Sampling(max_new_tokens, temperature))[0][0].text
+    def follow(self, run: Run) -> None:
+        """Answer calls with a run's system prompt and reply limit from now on."""
+        saved = run.record
+        self.system = saved.task.system or ""
+        self.max_new_tokens = saved.config.max_new_tokens or saved.task.max_new_tokens or 64
+
+    def __call__(
+        self,
+        prompt: Prompt | Iterable[Prompt],
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        *,
+        system: str | None = None,
+    ) -> Any:
+        """Return the reply to a prompt, or a list of replies to a list of prompts.
+
+        A prompt is text, or a conversation as a list of messages. `system` and `max_new_tokens`
+        default to those of the run that the policy was loaded from, or last used with.
+        """
+        items: list[Any] = [prompt]
+        if isinstance(prompt, Iterable) and not isinstance(prompt, str):
+            items = list(prompt)
+        is_conversation = bool(items) and isinstance(items[0], Mapping)
+        replies = self.answer(
+            [items] if is_conversation else items, max_new_tokens, temperature, system
+        )
+        texts = [reply.text for reply in replies]
+        return texts[0] if is_conversation or isinstance(prompt, str) else texts
+
+    def answer(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        system: str | None = None,
+    ) -> list[Reply]:
+        """Do the work of a call, and return replies that also say whether they were cut off."""
+        limit = self.max_new_tokens if max_new_tokens is None else max_new_tokens
+        if limit < 1 or temperature < 0:
+            raise KitError("max_new_tokens must be at least 1, and temperature at least 0.")
+        system, seed = self.system if system is None else system, torch.Generator().seed()
+        queries = [
+            Query(with_system(_checked(prompt, number), system), seed_of(seed, number))
+            for number, prompt in enumerate(prompts, 1)
+        ]
+        groups = self.sample(queries, 1, Sampling(limit, temperature)) if queries else []
+        return [reply for (reply,) in groups]
 
     def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
         return self.generate(queries, n, sampling)[0]

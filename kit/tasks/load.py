@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 import os
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
+from kit.rewards.scoring import as_rewards
 from kit.rewards.source import load_object
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.presets import PRESETS
@@ -35,10 +37,13 @@ def load_task(source: Any, **options: Any) -> Task:
     Data is a CSV, TSV, xlsx, JSON, JSON Lines or Parquet file, a DataFrame, a list of dicts, a
     `datasets.Dataset` or a dataset's name on the Hub. Its main options are `prompt` (a column, or a
     template such as "{Body} {Question}"), `answer`, `system` and `held_out`; docs/data.md has all.
+    For any task, `rewards` takes the place of the task's own, in training and in evaluation.
     """
     if isinstance(source, os.PathLike):
         source = os.fspath(source)
     task = _build(source, options)
+    if task.replaced_rewards is not None:
+        options.pop("rewards", None)  # a run records its rewards apart from its task
     if isinstance(source, str) and _is_json(options):
         task.source = {"source": source, "options": options}
     return task
@@ -76,9 +81,9 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
         parts = {str(name): _build(part, {}) for name, part in source.items()}
         source = Mixture(parts)
     if isinstance(source, Task):
-        if options:
-            raise KitError(f"The task is already made, so {', '.join(options)} can't be set here.")
-        return source
+        if late := [name for name in options if name != "rewards"]:
+            raise KitError(f"The task is already made, so {', '.join(late)} can't be set here.")
+        return _with_rewards(source, options.get("rewards"))
     if _is_task(source):
         return _make(source, source.__name__, (), options)
     try:
@@ -94,6 +99,14 @@ def _is_task(value: object) -> bool:
     return isinstance(value, Task) or (isinstance(value, type) and issubclass(value, Task))
 
 
+def _with_rewards(task: Task, rewards: Any) -> Task:
+    if rewards is None:
+        return task
+    changed = copy.copy(task)
+    changed.replaced_rewards, changed.rewards = task.own_rewards, tuple(as_rewards(rewards))
+    return changed
+
+
 def _is_json(options: Mapping[str, Any]) -> bool:
     try:
         json.dumps(options)
@@ -105,10 +118,11 @@ def _is_json(options: Mapping[str, Any]) -> bool:
 def _make(
     maker: Callable[..., Task], name: str, arguments: tuple[Any, ...], options: Mapping[str, Any]
 ) -> Task:
-    signature = inspect.signature(maker)
+    signature, options = inspect.signature(maker), dict(options)
+    rewards = None if "rewards" in signature.parameters else options.pop("rewards", None)
     try:
         signature.bind(*arguments, **options)
     except TypeError as error:
         known = ", ".join(list(signature.parameters)[len(arguments) :]) or "none"
         raise KitError(f"{name} can't be loaded: {error}. Its options are: {known}.") from None
-    return maker(*arguments, **options)
+    return _with_rewards(maker(*arguments, **options), rewards)

@@ -9,7 +9,18 @@ from typing import Any, Literal
 
 from kit.rewards import accuracy
 from kit.rewards.answers import gold, references
-from kit.types import Episode, KitError, Message, Problem, Reward, Sample, Step, Task, seed_of
+from kit.types import (
+    Episode,
+    KitError,
+    Message,
+    Problem,
+    Reward,
+    Sample,
+    Step,
+    Task,
+    seed_of,
+    with_system,
+)
 
 _SPLIT_BY_HASH = ("train", "train", "train", "validation", "test")
 
@@ -26,13 +37,7 @@ class Question:
     problem: Problem
 
     def prompt(self) -> list[Message]:
-        prompt = self.problem.data["prompt"]
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not self.task.system:
-            return list(messages)
-        own = [message["content"] for message in messages[:1] if message["role"] == "system"]
-        system = "\n\n".join([self.task.system, *own])
-        return [{"role": "system", "content": system}, *messages[len(own) :]]
+        return with_system(self.problem.data["prompt"], self.task.system)
 
     def step(self, reply: str) -> Step:
         return Step(done=True)
@@ -55,7 +60,8 @@ class QuestionTask(Task):
 
     def mark(self, problem: Problem, reply: str) -> float | None:
         """Return a reply's accuracy, or None if the problem has no answer."""
-        check: Callable[..., float | None] = self.rewards[0].function if self.rewards else accuracy
+        own = self.own_rewards
+        check: Callable[..., float | None] = own[0].function if own else accuracy
         return check(reply, problem.data["answer"])
 
     def score(self, episode: Episode) -> float | None:
