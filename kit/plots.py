@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from kit.diagnosis.history import History, Values, history
 from kit.diagnosis.read import Source, read
+from kit.display import in_notebook, publish
 from kit.types import KitError
 
 _TAB20 = [colormaps["tab20"](index) for index in range(20)]
@@ -102,16 +102,6 @@ def plot(*runs: Source, save: str | os.PathLike[str] | None = None) -> Figure | 
         return drawn
     publish({"image/png": png(drawn), "text/plain": "Training curves"})
     return None
-
-
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
-
-
-def publish(bundle: Mapping[str, Any], **options: Any) -> Any:
-    """Show one output, given by MIME type, in the running notebook."""
-    return sys.modules["IPython"].display.display(dict(bundle), raw=True, **options)
 
 
 def png(drawn: Figure, dpi: int = 90) -> bytes:

@@ -13,8 +13,9 @@ from tqdm import tqdm
 from kit.diagnosis.findings import Finding
 from kit.diagnosis.history import history
 from kit.diagnosis.report import findings_html
+from kit.display import publish
 from kit.notebook.html import render, widget_bundle
-from kit.plots import figure, png, publish
+from kit.plots import figure, png
 from kit.runs.folder import Run
 
 # Drawing the curves is slow, so the dashboard skips it while it has used more than this share

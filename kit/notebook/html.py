@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from kit import templating
-from kit.plots import in_notebook, publish
+from kit.display import in_notebook, publish
 
 
 def shortened(text: str, limit: int = 1200) -> str:

@@ -10,9 +10,9 @@ from typing import Any
 
 import ipywidgets
 
+from kit.display import in_notebook, publish
 from kit.notebook.html import render, widget_bundle
 from kit.notebook.players import Player, opponents
-from kit.plots import in_notebook, publish
 from kit.runs.folder import existing
 from kit.tasks.load import DEFAULT_TASK, load_task
 from kit.types import KitError, Policy, Problem, Sampling, Task

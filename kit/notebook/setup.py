@@ -16,6 +16,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from kit.display import waiting
 from kit.hub import bundle
 from kit.types import KitError
 
@@ -25,14 +26,25 @@ _HELD_SCIENCE = ("numpy", "pandas", "scipy", "matplotlib", "pillow")
 _HELD_JUPYTER = ("ipython", "ipykernel", "ipywidgets")
 # Installing upgrades these, and Python can't replace a module that is already loaded.
 _UPGRADED = ("pyarrow", "huggingface_hub", "transformers", "peft")
+_INSTALL_SECONDS = 180  # for every library, torch included; pip gives no estimate of its own
 
 
 def load_ipython_extension(shell: Any) -> None:
     """Install the pinned libraries, except into an environment that its owner has set up."""
     if _in_colab() or shell.user_ns.get("KIT_SOURCE") or not importlib.util.find_spec("trl"):
         require(*bundle.requirements())
+    _plain_progress_bars()
     shell.push({"pip_install": pip_install})
     print(f"The kit is ready, in {bundle.PACKAGE}.")
+
+
+def _plain_progress_bars() -> None:
+    """Give the kit's bar to the libraries imported from now on, in place of tqdm's widget."""
+    import tqdm.auto
+
+    from kit.progress import Bar
+
+    tqdm.auto.tqdm = Bar
 
 
 def require(*pins: str) -> None:
@@ -43,13 +55,13 @@ def require(*pins: str) -> None:
 
 def pip_install(*arguments: str) -> None:
     """Run `pip install`. In Colab, the large preinstalled libraries keep their versions."""
-    print("Installing, which takes a minute or two the first time...")
     held = [*_HELD_TORCH, *_HELD_SCIENCE, *_HELD_JUPYTER] if _in_colab() else []
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
         constraints.writelines(f"{name}=={_version(name)}\n" for name in held if _version(name))
         constraints.flush()
         command = [sys.executable, "-m", "pip", "install", "-c", constraints.name, *arguments]
-        done = subprocess.run(command, capture_output=True, text=True)
+        with waiting("Installing libraries", _INSTALL_SECONDS):
+            done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise KitError(f"Installing failed. pip said:\n{(done.stdout + done.stderr)[-1500:]}")
     importlib.invalidate_caches()

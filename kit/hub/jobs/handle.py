@@ -11,6 +11,7 @@ from pathlib import Path
 
 from huggingface_hub import JobInfo
 
+from kit.display import in_notebook
 from kit.hub.auth import Account, sign_in
 from kit.hub.errors import explained, with_retries
 from kit.hub.mirror.compare import remote_copy
@@ -90,7 +91,7 @@ class Job:
 
     def watch(self, folder: str | os.PathLike[str] | None = None, every: float = 30) -> Run:
         """Pull and plot the run until the job ends. Stopping this leaves the job running."""
-        from kit.plots import in_notebook, plot
+        from kit.plots import plot
 
         shown = None
         while True:
