@@ -22,9 +22,9 @@ _BADGE_LINE = re.compile(rf"\n*{re.escape(_BADGE)}\(\S*\)")
 _README_BADGES = re.compile(r"(?s)(<!-- badges -->).*?(<!-- /badges -->)")
 _FIELD = re.compile(r"(?m)^KIT_SOURCE = .*?(?=  # @param)")
 _GITHUB = re.compile(
-    r"(?:(?:git\+)?https://github\.com/|git@github\.com:)([\w.-]+/[\w.-]+?)(?:\.git)?/?(?:@(\S+))?"
+    r"(?:git\+)?(?:https://|ssh://git@)github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?(?:@(\S+))?"
 )
-_HUB = re.compile(r"https://(?:huggingface|hf)\.co/((?:spaces/)?[\w.-]+/[\w.-]+)/?")
+_HUB = re.compile(r"https://huggingface\.co/((?:spaces/)?[\w.-]+/[\w.-]+)")
 _HUB_NAME = re.compile(r"(spaces/)?\w[\w.-]*/[\w.-]+")
 _CARRIER = """\
 # @title The kit, packed {{ display-mode: "form" }}
@@ -37,6 +37,7 @@ _ = Path("{name}").write_bytes(base64.b64decode("{data}"))"""
 
 def colab_link(source: str, name: str) -> str | None:
     """Return the address that opens a hosted notebook. Colab reads only GitHub and the Hub."""
+    source = _as_url(source)
     if github := _GITHUB.fullmatch(source):
         return f"{_COLAB}/github/{github[1]}/blob/{github[2] or 'main'}/notebooks/{quote(name)}"
     if hub := _HUB.fullmatch(source):
@@ -48,6 +49,7 @@ def colab_link(source: str, name: str) -> str | None:
 def set_source(project: Path, source: str) -> list[Path]:
     """Set KIT_SOURCE and the badges in a project's notebooks and README. "" clears them."""
     _check(source)
+    source = _as_url(source)
     paths = sorted((project / "notebooks").glob("*.ipynb"))
     if not paths:
         raise KitError(f"{project.resolve()} has no notebooks/. Run this in the project's folder.")
@@ -88,6 +90,13 @@ def standalone(folder: str | os.PathLike[str], wheel: Path | None = None) -> lis
         cells.insert([cell.get("id") for cell in cells].index("setup"), carrier)
         _write(folder / path.name, notebook)
     return [folder / path.name for path in originals]
+
+
+def _as_url(source: str) -> str:
+    """Spell out the short forms of an address that the set-up cell doesn't read."""
+    source = re.sub(r"^(git@[^:]+):", r"ssh://\1/", source.rstrip("/"))
+    source = source.replace("https://hf.co/", "https://huggingface.co/")
+    return re.sub(r"^(?=spaces/.+/)", "https://huggingface.co/", source)
 
 
 def _check(source: str) -> None:

@@ -59,7 +59,8 @@ class Elsewhere:
     def env(self):
         # pip reads this "0" as: build with the setuptools that is here.
         offline = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_COMPILE": "0"}
-        return {**os.environ, **offline, "PYTHONPATH": ""}
+        programs = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for `hf`
+        return {**os.environ, **offline, "PYTHONPATH": "", "PATH": programs}
 
     def set_up(self, source, then="", *arguments, **env):
         field, code = "KIT_SOURCE = ", SETUP.splitlines()
@@ -173,10 +174,13 @@ def test_a_published_space_is_a_source_that_needs_no_token(elsewhere, hub, tmp_p
     assert f"ready, in {elsewhere.site / 'kit'}" in done.stdout
 
 
-@pytest.mark.parametrize("source", ["", "no such folder"])
-def test_with_no_source_the_cell_says_what_to_set(elsewhere, source):
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("", "AssertionError: The kit isn't here"), ("no such folder", "does not exist")],
+)
+def test_with_no_source_the_cell_says_what_is_wrong(elsewhere, source, message):
     done = elsewhere.set_up(source)
-    assert done.returncode and "AssertionError: The kit isn't here" in done.stdout
+    assert done.returncode and message in done.stdout
     assert not (elsewhere.site / "kit").exists()
 
 

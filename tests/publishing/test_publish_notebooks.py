@@ -27,7 +27,7 @@ def cell(path, name):
 
 
 def source_of(path):
-    return ast.literal_eval(ast.parse(cell(path, "setup").source.splitlines()[1]).body[0].value)
+    return ast.literal_eval(ast.parse(cell(path, "setup").source.splitlines()[0]).body[0].value)
 
 
 def contents(folder):
@@ -36,16 +36,16 @@ def contents(folder):
 
 def test_every_notebook_has_the_same_short_setup_cell():
     (source,) = {cell(path, "setup").source for path in bundle.notebooks()}
-    assert len(source.splitlines()) <= 15
+    assert len(source.splitlines()) <= 15 and max(map(len, source.splitlines())) <= 100
 
 
 @pytest.mark.parametrize(
     ("source", "link"),
     [
         ("https://github.com/a/b", "/github/a/b/blob/main/notebooks/"),
-        ("https://github.com/a/b.git/", "/github/a/b/blob/main/notebooks/"),
+        ("https://github.com/a/b.git", "/github/a/b/blob/main/notebooks/"),
         ("git+https://github.com/a/b.git@v2", "/github/a/b/blob/v2/notebooks/"),
-        ("git@github.com:a/b.git", "/github/a/b/blob/main/notebooks/"),
+        ("ssh://git@github.com/a/b.git", "/github/a/b/blob/main/notebooks/"),
         (
             "https://huggingface.co/spaces/a/b",
             "/#fileId=https%3A//huggingface.co/spaces/a/b/blob/main/notebooks/",
@@ -64,6 +64,19 @@ def test_a_source_sets_the_field_and_one_badge_and_can_be_cleared(project, sourc
             assert text.count(f"({COLAB}{link}{path.name})") == bool(link)
     set_source(project, "")
     assert contents(project) == before
+
+
+@pytest.mark.parametrize(
+    ("short", "url"),
+    [
+        ("git@github.com:a/b.git", "ssh://git@github.com/a/b.git"),
+        ("https://hf.co/spaces/a/b/", "https://huggingface.co/spaces/a/b"),
+        ("spaces/a/b", "https://huggingface.co/spaces/a/b"),
+    ],
+)
+def test_a_short_address_is_written_as_a_url(project, short, url):
+    first = set_source(project, short)[0]
+    assert source_of(first) == url and COLAB in first.read_text()
 
 
 @pytest.mark.parametrize(
