@@ -180,7 +180,7 @@ def test_a_published_space_is_a_source_that_needs_no_token(elsewhere, hub, tmp_p
 )
 def test_with_no_source_the_cell_says_what_is_wrong(elsewhere, source, message):
     done = elsewhere.set_up(source)
-    assert done.returncode and message in done.stdout
+    assert done.returncode and message in done.stdout + done.stderr
     assert not (elsewhere.site / "kit").exists()
 
 
