@@ -136,13 +136,15 @@ class Scripted:
 class Reward:
     """A scoring function, its weight and its name. Weight 0 only logs.
 
-    With a `task`, it scores only that part of a mixture.
+    With a `task`, it scores only that part of a mixture. A `concurrency` above 1 is how many
+    calls run at once in threads, beside the other rewards.
     """
 
     function: Callable[..., Any]
     weight: float = 1.0
     name: str = ""
     task: str = ""
+    concurrency: int = 1
     source: str = field(default="", compare=False, repr=False)  # "FILE.py:NAME", if loaded so
 
     def __post_init__(self) -> None:
