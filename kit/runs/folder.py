@@ -51,9 +51,10 @@ class Run:
         self.read_settings()
 
     def read_settings(self) -> None:
-        self.config: Config = configure(
-            self.record.config if self.started else None, **self._settings
-        )
+        saved = self.record
+        self.config: Config = configure(saved.config if self.started else None, **self._settings)
+        if saved.all_levels and not self.config.levels:
+            self.config = configure(self.config, levels=saved.all_levels)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

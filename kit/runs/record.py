@@ -116,6 +116,7 @@ class RunRecord(_Part):
     teachers: list[TeacherRecord] = []
     behaviour: Behaviour = Behaviour()
     changes: list[Change] = []
+    all_levels: int = 0  # what levels=0 means, if the task has gained a level since the run began
     aids: list[str] = []  # help that training had and that no setting shows, each as a sentence
     replaces: list[str | None] = []  # the ids of the runs that on_change="restart" set aside
 
@@ -133,11 +134,20 @@ def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     """Before format 3, GRPO was textbook for every task but `layout`, which had its own aid."""
     aided = {**saved.get("task", {})}.get("name") == "layout"
     aid = "Its earlier steps had an exploration aid that knew the layout task's verbs and options."
+    saved = _with_four_layout_levels(saved)
     return saved | {
         "format": 3,
         "config": {**saved.get("config", {}), "exploration": "on" if aided else "off"},
         "aids": [aid] if aided else [],
     }
+
+
+def _with_four_layout_levels(saved: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3, the layout task had four levels, so a run on all of them has four."""
+    config, name = {**saved.get("config", {})}, str({**saved.get("task", {})}.get("name"))
+    if "layout" not in name.split("+") or 0 < config.get("levels", 1) <= 4:
+        return saved
+    return saved | {"config": config | {"levels": 4}, "all_levels": 4}
 
 
 _MIGRATIONS = {1: _from_format_1, 2: _from_format_2}

@@ -23,6 +23,7 @@ def test_train_writes_the_folder_resumes_and_eval_adds_best_of_n(command, tiny_m
         "nothing",
         "random",
         "always_promote",
+        "keywords",
         "greedy",
     ]
     for entry in policies.values():

@@ -16,6 +16,8 @@ import pytest
 
 import kit
 from kit.runs import checkpoints, stages
+from kit.runs.files import write_json
+from kit.runs.folder import register
 from tests.runs.editing import update
 
 SAVED = Path(__file__).with_name("saved")
@@ -49,3 +51,17 @@ def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path
     assert run.evaluations()["policies"]["base"]["scores"] == evaluated["base"]["scores"]
     assert ("evaluated again" in output) == (name == "game")  # format 1 hashed its bytecode
     assert checkpoints.state_of(stages.weights_of(run.path, "grpo"))["step"] == 3
+
+
+@pytest.mark.parametrize("settings", [{}, {"levels": 0}])
+def test_a_saved_layout_run_on_all_levels_keeps_to_its_four(settings, tmp_path):
+    saved = kit.Run(SAVED / "format-1/data").info
+    saved["task"]["name"], saved["config"]["levels"] = "layout", 0
+    write_json(tmp_path / "run.json", saved)
+    task = kit.load_task("layout")
+    for _ in range(2):  # before and after it is saved in the newest format
+        run = kit.Run(tmp_path, **settings)
+        assert run.config.levels_of(task) == 4 and run.config == run.record.config
+        register(run)
+    assert kit.Run(tmp_path, levels=5).config.levels_of(task) == 5
+    assert kit.Run(tmp_path / "new", levels=0).config.levels_of(task) == 5

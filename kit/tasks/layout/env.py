@@ -34,8 +34,8 @@ class LayoutEnv:
     """An episode. Every field is immutable, so `copy.copy` branches it.
 
     `page` is the page as it stands, `report` its quality and metrics, `refusal` why the last
-    reply changed nothing (or ""), `touched` the targets of the edits so far, and `edits_left` how
-    many replies remain.
+    reply changed nothing (or ""), `edits` the edits so far, refused ones included, and
+    `edits_left` how many replies remain.
     """
 
     def __init__(self, page: Page, level: int = 0, reward: str = "anchored") -> None:
@@ -47,7 +47,7 @@ class LayoutEnv:
         self._best = self.report.quality
         self._bonus_paid = 0.0
         self._last: Edit | None = None
-        self.touched: frozenset[str] = frozenset()
+        self.edits: tuple[Edit, ...] = ()
         self._seen: tuple[object, ...] = (self._appearance(),)
 
     @property
@@ -57,6 +57,10 @@ class LayoutEnv:
     @property
     def note(self) -> str:
         return critic.note(self.report)
+
+    @property
+    def touched(self) -> set[str]:
+        return {edit.target for edit in self.edits}
 
     def prompt(self) -> list[Message]:
         return prompts.messages(self.page, self.report, self.level, self.refusal, self.touched)
@@ -68,7 +72,7 @@ class LayoutEnv:
         try:
             if edit is None:
                 raise Refused("that was not an edit")
-            self.touched |= {edit.target}
+            self.edits += (edit,)
             earned |= self._take(edit, apply(self.page, edit))
             self.refusal = ""
         except Refused as refusal:

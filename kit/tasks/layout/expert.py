@@ -1,7 +1,8 @@
 """An expert that a small model can imitate: each word of its edits can be read off the prompt.
 
 Greedy search mends one kind of flaw with many edits, by margins that no prompt shows. This expert
-mends a mark with that mark's edit, and any wrong position with the place that the brief wants.
+mends a mark with that mark's edit, and any wrong position with the place that the brief wants. The
+last level prints no marks, but it prints the numbers that they follow from.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from kit.tasks.layout.page import Page
 from kit.tasks.layout.prompts import marks
 from kit.tasks.layout.search import greedy_edit
 
-_MENDS = {
+MENDS = {
     "faint": ("promote", ""),
     "behind": ("swap_z", ""),
     "undersize": ("resize", "bigger"),
@@ -28,9 +29,9 @@ _MARK_WEIGHT = 3  # a mark is a certain flaw, and so comes before a guess at a p
 _WORTHWHILE = 1.02
 
 
-def expert_edit(page: Page, rng: random.Random) -> Edit:
-    """Mend any one of the page's flaws."""
-    mends = _mends(page)
+def expert_edit(page: Page, rng: random.Random, search: bool = True) -> Edit:
+    """Mend any one of the page's flaws. If none has a plain mend, `search` for an edit, or stop."""
+    mends = _mends(page) or {greedy_edit(page) if search else FINALIZE: 1}
     return rng.choices(list(mends), list(mends.values()))[0]
 
 
@@ -56,15 +57,14 @@ def _mends(page: Page) -> dict[Edit, int]:
 
     marked = gaining(
         (
-            Edit(_MENDS[mark][0], element.id, _MENDS[mark][1])
+            Edit(MENDS[mark][0], element.id, MENDS[mark][1])
             for element in page.elements
             for mark in marks(page, element)
-            if mark in _MENDS
+            if mark in MENDS
         ),
         least=1,
     )
     unmarked = (e for e in _anchors(page) if all(e.target != mend.target for mend in marked))
     # A group gathers at its leader, so that waits until every leader is in place.
     placing = gaining(unmarked) or gaining(Edit("reflow", name, "stack") for name in page.groups)
-    mends = dict.fromkeys(marked, _MARK_WEIGHT) | dict.fromkeys(placing, 1)
-    return mends or {greedy_edit(page): 1}
+    return dict.fromkeys(marked, _MARK_WEIGHT) | dict.fromkeys(placing, 1)

@@ -17,7 +17,7 @@ from kit.tasks.layout.page import FAINT, FLOATING, REGIONS, Element, Page
 # A flaw returns the spoiled element and the edit that mends it, or None where it doesn't apply.
 Spoiled = tuple[Element, Edit] | None
 
-FLAWS_AT_LEVEL = (1, 2, 3, 5)
+FLAWS_AT_LEVEL = (1, 2, 3, 5, 5)
 _COST = (0.1, 0.3)
 _TRIES = 24
 

@@ -15,29 +15,30 @@ _SYSTEM = (
     "promote ID, swap_z ID, snap ID, move ID up|down|left|right, reflow GROUP stack|row, "
     "distribute GROUP, apply_template flush|centered|ragged, finalize."
 )
-_LAST_LEVEL = 3
+NO_NOTE_LEVEL, UNMARKED_LEVEL = 3, 4
 
 
 def messages(
     page: Page, report: Report, level: int, refusal: str = "", touched: Container[str] = ()
 ) -> list[Message]:
-    """Describe a page by regions at level 0 and by boxes later. The last level has no note.
+    """Describe a page: by regions at level 0, by boxes and marks later, and last by boxes alone.
 
     `touched` has the targets of earlier edits: a prompt is all that a model remembers.
     """
     lines = []
-    if brief := page.brief:
+    if (brief := page.brief) and level < UNMARKED_LEVEL:
         lines.append(f"Brief: {brief.style} {page.family} to {brief.goal}.")
     if level == 0:
         regions = (f"{e.id} {page.region_of(e.box)}" for e in page.elements)
         lines.append(f"Page: {', '.join(regions)}.")
     else:
-        lines += _in_detail(page, touched)
+        lines += _marked(page, touched) if level < UNMARKED_LEVEL else _unmarked(page)
     if refusal:
         # A list of options would take a detailed prompt past its 350 tokens.
         lines.append(f"Refused: {'no such option' if level and '|' in refusal else refusal}.")
-    lines.append(f"Phase: {critic.phase(report)}.")
-    if level < _LAST_LEVEL:
+    if level < UNMARKED_LEVEL:
+        lines.append(f"Phase: {critic.phase(report)}.")
+    if level < NO_NOTE_LEVEL:
         lines.append(f"Critic: {critic.note(report)}")
     return [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": "\n".join(lines)}]
 
@@ -57,7 +58,7 @@ def marks(page: Page, element: Element) -> list[str]:
     return [mark for mark in seen if seen[mark]]
 
 
-def _in_detail(page: Page, touched: Container[str]) -> list[str]:
+def _marked(page: Page, touched: Container[str]) -> list[str]:
     # A small model can copy the word that follows a mark, provided that it is spelled in the same
     # tokens as in a reply. So each name comes right after its marks, with a space before it. For
     # the same reason the elements that remain to be edited are marked, and not the edited ones.
@@ -82,3 +83,36 @@ def _place(page: Page, element: Element) -> str:
     box, side = element.box, element.side or "left"
     numbers = " ".join(str(round(value / 10)) for value in (box.edge(side), *box[1:]))
     return f"{wants}in {page.region_of(box)} {side} {numbers}"
+
+
+def _unmarked(page: Page) -> list[str]:
+    """Give the facts from which each flaw can be worked out, in the same words whatever is wrong.
+
+    The order of the lines is the stacking order. A letter before a number costs no token, because
+    it shares one with the space.
+    """
+    columns = " ".join(map(str, sorted({round(at / 10) for _, at in page.guides})))
+    area = _tens(y=page.content.y, h=page.content.h)
+    clear = f", {page.brief.keep_out} clear" if page.brief and page.brief.keep_out else ""
+    lines = [f"Area {area}, columns {columns}{clear}. Back to front"]
+    regions = {place.id: f" {place.region}" for place in page.brief.places} if page.brief else {}
+    for e in sorted(page.elements, key=lambda element: element.z):
+        side = e.side or "left"
+        box = _tens(**{side: e.box.edge(side)}, y=e.box.y, w=e.box.w, h=e.box.h)
+        wanted = f"wants{regions.get(e.id, '')} {_wanted_size(e)}"
+        lines.append(f" {e.id} {box} ink{e.emphasis} {wanted}")
+    for group, members in page.groups.items():
+        lines.append(f" {group} groups {' '.join(member.id for member in members)}")
+    return lines
+
+
+def _wanted_size(element: Element) -> str:
+    """Describe the size in the middle of an element's limits, in its locked shape if it has one."""
+    box, (least, most) = element.box, element.limits
+    size = math.sqrt(least * most) if least else box.size
+    stretch = math.sqrt(element.ratio or box.w / box.h)
+    return _tens(w=size * stretch, h=size / stretch)
+
+
+def _tens(**lengths: float) -> str:
+    return " ".join(f"{name}{round(length / 10)}" for name, length in lengths.items())

@@ -13,7 +13,9 @@ from kit.tasks.layout.edits import FINALIZE, VERBS, Edit, candidates
 from kit.tasks.layout.env import MOST_EDITS, REWARDS, LayoutEnv
 from kit.tasks.layout.expert import expert_edit, guess
 from kit.tasks.layout.flaws import FLAWS_AT_LEVEL, flawed_page
+from kit.tasks.layout.keywords import keyword_edit
 from kit.tasks.layout.page import Page
+from kit.tasks.layout.prompts import UNMARKED_LEVEL
 from kit.tasks.layout.reader import EXAMPLE, parse_pages
 from kit.tasks.layout.search import greedy_edit, random_edit
 from kit.tasks.layout.svg import draw
@@ -22,7 +24,14 @@ from kit.types import SPLITS, Episode, KitError, Policy, Problem, Reward, Scorec
 
 _PAGE = TypeAdapter(Page)
 _SPLITS = (*SPLITS, "unseen")
-_FAMILIES_AT_LEVEL = (("poster",), ("poster", "cover"), tuple(FAMILIES), tuple(FAMILIES))
+_FAMILIES_AT_LEVEL = (("poster",), ("poster", "cover"), *[tuple(FAMILIES)] * 3)
+_HELP_AT_LEVEL = (
+    "a poster has one flaw, and a critic names it",
+    "a page has two flaws, the prompt marks most kinds of flaw, and a critic names the worst",
+    "a page has three flaws, the prompt marks most kinds of flaw, and a critic names the worst",
+    "a page has five flaws, and there is no critic, but the prompt still marks most kinds of flaw",
+    "a page has five flaws, and the prompt gives boxes and sizes but names no flaw",
+)
 _CHANGING_VERBS = [verb for verb in VERBS if verb != "finalize"]
 # This share of a lead-in's moves are guesses, so that training sees edits that did nothing.
 _GUESSES = 0.7
@@ -115,11 +124,11 @@ class LayoutTask(Task):
             searched, wandered = rng.randrange(flaws), rng.randint(1, 1 + problem.level)
         else:
             searched, wandered = rng.randrange(flaws + problem.level // 2), 0
-        replies = []
+        replies, marked = [], 0 < problem.level < UNMARKED_LEVEL
         for turn in range(searched + wandered):
             if turn >= searched:
                 edit = random_edit(env.page, rng, _CHANGING_VERBS)
-            elif (edit := _expert(env, rng)).verb in ("anchor", "reflow") and problem.level:
+            elif (edit := _expert(env, rng)).verb in ("anchor", "reflow") and marked:
                 edit = guess(env.page, env.touched, rng) if rng.random() < _GUESSES else edit
             if edit == FINALIZE or env.edits_left == 1:
                 break
@@ -137,6 +146,9 @@ class LayoutTask(Task):
             "always_promote": Scripted(
                 lambda env, rng: str(random_edit(env.page, rng, ["promote"]))
             ),
+            "keywords": Scripted(
+                lambda env, rng: str(keyword_edit(env.prompt()[-1]["content"], env.edits))
+            ),
             "greedy": Scripted(lambda env, rng: str(greedy_edit(env.page))),
         }
 
@@ -148,15 +160,17 @@ class LayoutTask(Task):
         return float(sum(turn.step.info["gain"] for turn in episode.turns))
 
     def introduction(self, levels: int) -> str:
-        flaws = (
-            "This is the easiest level: a poster has one flaw, and a critic names it."
-            if levels == 1
-            else "Pages have up to five flaws, and except at the hardest level a critic names one."
-        )
+        flaws = f"At the easiest level, {_HELP_AT_LEVEL[0]}."
+        if levels == 1:
+            flaws += " This run used only that level."
+        else:
+            flaws += f" At the hardest level of this run, {_HELP_AT_LEVEL[levels - 1]}."
         return (
             "The model mends a flawed page, one short edit at a time. Quality gain is the rise in "
             f"a layout score that runs from 0 to 1. {flaws} Of the scripted baselines, greedy "
-            "tries every legal edit at each turn, and nothing leaves the page alone."
+            "tries every legal edit at each turn, keywords follows the prompt's words and reads "
+            "none of its numbers, random makes any legal edit, always_promote makes any element "
+            "more prominent, and nothing leaves the page alone."
         )
 
     def scorecard(self, env: LayoutEnv) -> Scorecard:
@@ -172,7 +186,9 @@ class LayoutTask(Task):
 
 def _expert(env: LayoutEnv, rng: random.Random) -> Edit:
     """Use greedy search at level 0, whose prompt lacks the marks that the expert goes by."""
-    return expert_edit(env.page, rng) if env.level else greedy_edit(env.page)
+    if env.level == 0:
+        return greedy_edit(env.page)
+    return expert_edit(env.page, rng, search=env.level < UNMARKED_LEVEL)
 
 
 def _or(*names: str) -> str:

@@ -15,23 +15,16 @@ from kit.rollout import play, samples_of
 from kit.tasks.layout.edits import VERBS, candidates
 from kit.tasks.layout.env import REWARDS, LayoutEnv
 from kit.tasks.layout.generate import good_page
+from kit.tasks.layout.keywords import keyword_edit
 from kit.tasks.layout.metrics import assess
 from kit.tasks.layout.page import REGIONS
 from kit.tasks.layout.search import greedy_edit, random_edit
 from kit.tasks.layout.task import LayoutTask
 from kit.tasks.layout.templates import FAMILIES
-from kit.types import KitError, Sampling
+from kit.types import KitError, Sampling, seed_of
 
 TASK = LayoutTask()
 CHANGING = [verb for verb in VERBS if verb != "finalize"]
-MENDS = {
-    r"(\w+) is misplaced; the brief wants it (\w+)": r"anchor \1 \2",
-    r"(\w+) is out of line": r"align \1",
-    r"(\w+) is too weak": r"promote \1",
-    r"(\w+) is too small": r"resize \1 bigger",
-    r"(\w+) is too big": r"resize \1 smaller",
-    r"(\w+) is hidden": r"swap_z \1",
-}
 
 
 def starts(count, level=0, task=TASK, split="train"):
@@ -58,10 +51,8 @@ def greedy(env, rng):
     return greedy_edit(env.page)
 
 
-def read_the_note(env, rng):
-    last = env.prompt()[-1]["content"].splitlines()[-1]
-    found = (m.expand(edit) for note, edit in MENDS.items() if (m := re.search(note, last)))
-    return next(found, "finalize")
+def keywords(env, rng):
+    return TASK.baselines()["keywords"].act(env, rng)
 
 
 def states(reward):
@@ -196,9 +187,39 @@ def test_first_level_flaws_cost_visible_quality_and_need_different_verbs():
     assert max(Counter(env.note.split()[0] for env in envs).values()) < 0.35 * len(envs)
 
 
-def test_a_script_that_reads_only_the_note_gets_nine_tenths_of_greedys_gain():
-    envs = starts(200, split="validation")
-    assert outcome(envs, read_the_note)[0] > 0.9 * outcome(envs, greedy)[0] > 0.1
+@pytest.mark.parametrize(("level", "least", "most"), [(0, 0.9, 1.1), (3, 0.7, 1), (4, 0.2, 0.4)])
+def test_words_alone_mend_a_page_until_the_last_level(level, least, most):
+    envs = starts(15 if level else 100, level, split="validation")
+    assert least < outcome(envs, keywords)[0] / outcome(envs, greedy)[0] < most
+
+
+def test_the_keywords_rule_reads_no_number():
+    for env in states("anchored"):
+        prompt = env.prompt()[1]["content"]
+        edit = keyword_edit(prompt, env.edits)
+        assert keyword_edit(re.sub(r"\d", "7", prompt), env.edits) == edit
+
+
+def test_the_first_four_levels_are_as_release_0_1_0_made_them():
+    """Saved runs depend on their pages, prompts, lead-ins, demonstrations and rewards."""
+    seen = []
+    for level, index in itertools.product(range(4), range(6)):
+        problem, rng = TASK.problem("train", level, index), random.Random(index)
+        env = TASK.start(problem)
+        for reply in (*TASK.lead_in(problem, rng), "resize hero", None):
+            if not env.done:
+                reply = reply or TASK.demonstrate(env, rng, True)
+                seen.append([env.prompt(), reply, round(env.step(reply).reward, 6)])
+    assert f"{seed_of(seen):x}" == "3f15d0dd60d66f0d"
+
+
+def test_the_introduction_says_what_help_a_runs_hardest_level_gives():
+    for levels in range(1, TASK.levels + 1):
+        prompt = starts(1, levels - 1)[0].prompt()[1]["content"]
+        told = TASK.introduction(levels).split("At the ")[-1].split("Of the scripted")[0]
+        assert ("critic names" in told) == ("Critic:" in prompt)
+        assert ("marks" in told) == ("untouched" in prompt)
+    assert all(name in TASK.introduction(1) for name in TASK.baselines())
 
 
 def test_later_levels_are_worse_and_greedy_still_mends_them():
@@ -207,16 +228,16 @@ def test_later_levels_are_worse_and_greedy_still_mends_them():
         envs = starts(9, level)
         qualities.append(mean(env.report.quality for env in envs))
         assert qualities[-1] + outcome(envs, greedy)[0] > 0.95
-    assert qualities == sorted(qualities, reverse=True)
+    assert qualities[:4] == sorted(qualities[:4], reverse=True) and qualities[4] < qualities[2]
     assert {env.page.family for env in envs} == set(FAMILIES)
 
 
-def test_the_note_comes_last_names_no_edit_and_is_absent_from_the_last_level():
+def test_the_note_comes_last_names_no_edit_and_is_absent_from_the_last_two_levels():
     for env in states("anchored"):
         system, user = env.prompt()
         assert system == starts(1)[0].prompt()[0]
-        assert f"Phase: {env.phase}." in user["content"]
-        assert user["content"].endswith(f"Critic: {env.note}") == (env.level < TASK.levels - 1)
+        assert (f"Phase: {env.phase}." in user["content"]) == (env.level < 4)
+        assert user["content"].endswith(f"Critic: {env.note}") == (env.level < 3)
         assert not set(re.findall(r"\w+", env.note)) & set(VERBS)
 
 
@@ -230,7 +251,7 @@ def test_prompts_stay_short_even_late_in_an_episode():
 
     assert max(map(tokens, starts(50))) < 150
     rng = random.Random(0)
-    for env in starts(30, TASK.levels - 1):
+    for env in starts(30, 3) + starts(30, 4):
         for reply in ("anchor hero nowhere", "resize hero", "move hero", "?", "distribute text"):
             refused = copy.copy(env)
             refused.step(reply)
@@ -241,7 +262,7 @@ def test_prompts_stay_short_even_late_in_an_episode():
 
 
 def test_a_detailed_prompt_marks_what_no_edit_of_that_branch_has_touched():
-    env = starts(1, TASK.levels - 1)[0]
+    env = starts(1, 3)[0]
     branch = copy.copy(env)
     for reply in ("align logo", "resize cta sideways", "reflow text stack", "promote nobody", "?"):
         branch.step(reply)
@@ -253,9 +274,9 @@ def test_a_detailed_prompt_marks_what_no_edit_of_that_branch_has_touched():
     assert re.findall(untouched, env.prompt()[1]["content"]) == everything
 
 
-def test_the_last_level_gives_no_verdict_on_an_elements_place_or_alignment():
+def test_a_marked_prompt_gives_no_verdict_on_an_elements_place_or_alignment():
     def wording(page):
-        lines = LayoutEnv(page, TASK.levels - 1).prompt()[1]["content"].splitlines()[:-1]
+        lines = LayoutEnv(page, 3).prompt()[1]["content"].splitlines()[:-1]
         return re.sub(rf"\b(\d+|{'|'.join(REGIONS)})\b", "", "\n".join(lines))
 
     for family in FAMILIES:
@@ -264,6 +285,18 @@ def test_the_last_level_gives_no_verdict_on_an_elements_place_or_alignment():
             moved = page.changed([element.placed(element.box.shifted(55, 300))])
             assert assess(moved).quality < assess(page).quality
             assert wording(moved).replace("behind ", "") == wording(page).replace("behind ", "")
+
+
+def test_the_last_level_has_the_same_words_whatever_is_wrong():
+    def wording(page):
+        text = LayoutEnv(page, 4).prompt()[1]["content"]
+        return sorted(re.sub(r"(left|center|right)?-?\d+", "", text).splitlines())
+
+    for env in starts(12, 4):
+        before = wording(env.page)
+        while not env.done:
+            env.step(TASK.demonstrate(env, random.Random(0), True))
+        assert env.report.quality > 0.8 and wording(env.page) == before
 
 
 def test_finalize_pays_only_on_a_finished_page_and_ends_the_episode():
@@ -285,7 +318,7 @@ def test_an_episode_ends_when_its_familys_edits_run_out(family, edits):
 
 def test_lead_ins_reach_every_phase_and_never_end_the_episode():
     rng, phases, first_level = random.Random(3), set(), Counter()
-    for level, count in ((0, 200), (1, 120), (3, 9)):
+    for level, count in ((0, 200), (1, 120), (3, 9), (4, 9)):
         for index in range(count):
             problem = TASK.problem("train", level, index)
             env, replies = TASK.start(problem), TASK.lead_in(problem, rng)
@@ -333,7 +366,7 @@ def test_the_tasks_rewards_add_up_to_the_steps_and_greedy_leads_the_baselines(re
         (lambda: LayoutTask(reward="flat"), "anchored or delta_phase"),
         (lambda: LayoutTask(family="menu"), "poster, cover or flyer"),
         (lambda: TASK.problem("dev", 0, 0), "test or unseen"),
-        (lambda: TASK.problem("train", 4, 0), "0 to 3"),
+        (lambda: TASK.problem("train", 5, 0), "0 to 4"),
     ],
 )
 def test_a_wrong_setting_names_the_choices(mistake, fix):
