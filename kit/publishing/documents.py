@@ -61,14 +61,20 @@ def update_readme(
     return _merge(run, README, draft, metadata, copies)
 
 
-def _set_aside(run: Run, name: str, own: Contents, built: Contents, within: str) -> list[Contents]:
-    """Find the document where on_change="restart" put it, when a run is first published anew."""
+def earlier_folders(run: Run) -> list[Path]:
+    """Return where on_change="restart" put the runs that this one replaced, the oldest first."""
     here, ids = run.path.resolve(), run.record.replaces
-    if name in own.texts or not ids or built.manifest.run == run.record.id:
+    beside = here.parent.iterdir() if ids else ()
+    folders = (path for path in beside if path.name.startswith(f"{here.name}-old"))
+    earlier = {saved.id: path for path in folders if (saved := record.read(path))}
+    return [earlier[id] for id in ids if id in earlier]
+
+
+def _set_aside(run: Run, name: str, own: Contents, built: Contents, within: str) -> list[Contents]:
+    """Find the document in an earlier run's folder, when a run is first published anew."""
+    if name in own.texts or built.manifest.run == run.record.id:
         return []
-    folders = (path for path in here.parent.iterdir() if path.name.startswith(f"{here.name}-old"))
-    earlier = {saved.id: path / within for path in folders if (saved := record.read(path))}
-    found = [earlier[id] for id in ids if id in earlier and (earlier[id] / name).is_file()]
+    found = [path / within for path in earlier_folders(run) if (path / within / name).is_file()]
     return [read_contents(path, str(path)) for path in found[-1:]]
 
 

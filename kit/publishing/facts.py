@@ -14,6 +14,7 @@ from kit.diagnosis.report import doctor
 from kit.evaluation.intervals import Interval, interval, verdict
 from kit.evaluation.results import Comparison, read_policies
 from kit.publishing.formatting import render
+from kit.publishing.scale import Scale, scale_of
 from kit.runs.checkpoints import STATE
 from kit.runs.files import read_json
 from kit.runs.folder import Run
@@ -22,8 +23,9 @@ from kit.secrets import redact
 from kit.tasks.load import BUILT_IN, reload_task
 from kit.types import Task
 
-STAGES = {"base": "Base model", "sft": "After warm start", "grpo": "After GRPO"}
+STAGES = {"base": "Before training", "sft": "After warm start", "grpo": "After GRPO"}
 _IN_A_SENTENCE = {"base": "base model", "sft": "warm start", "grpo": "GRPO"}
+_SHOWN_PROBLEMS = 12
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ class Facts:
     record: RunRecord
     model_on_hub: bool
     task: Task | None  # only a built-in task, since a user's own data and code stay private
-    score: str
+    scale: Scale
     scores: list[float]  # of the last stage, on every held-out problem
+    gains: list[float]  # from the first stage to the last, on each of those problems
     results: list[Result]
     differences: list[Result]
     episodes: Mapping[str, list[dict[str, Any]]]
@@ -66,8 +69,36 @@ class Facts:
         return f"{PurePath(self.model).name} on {self.record.task.name}"
 
     @property
+    def score(self) -> str:
+        return self.scale.name
+
+    @property
+    def stages(self) -> list[Result]:
+        return [result for result in self.results if result.name in STAGES]
+
+    @property
+    def baselines(self) -> list[Result]:
+        """The scripted policies, from the best to the worst."""
+        scripted = (r for r in self.results if r.name.removeprefix("best of ") not in STAGES)
+        return sorted(scripted, key=lambda result: -result.mean)
+
+    @property
+    def change(self) -> Result | None:
+        """The difference between the last stage and the first."""
+        wanted = [f"{last.name} - {self.stages[0].name}" for last in self.stages[-1:]]
+        return next((gain for gain in self.differences if gain.name in wanted), None)
+
+    @property
+    def aids(self) -> list[str]:
+        teachers = ", ".join(dict.fromkeys(teacher.source for teacher in self.record.teachers))
+        return [
+            *self.record.aids,
+            *([f"It learned from teachers: {teachers}."] if teachers else []),
+        ]
+
+    @property
     def headline(self) -> str:
-        return " ".join(render("headline.txt", facts=self, words=_IN_A_SENTENCE).split())
+        return " ".join(render("outcome.txt", facts=self).split())
 
     @property
     def introduction(self) -> str:
@@ -80,6 +111,20 @@ class Facts:
     @property
     def last_episodes(self) -> list[dict[str, Any]]:
         return [[], *self.episodes.values()][-1]
+
+    def question(self, episode: Mapping[str, Any]) -> str:
+        """Return what a saved episode first asked, without the system message."""
+        prompt = episode["turns"][0]["prompt"].removeprefix(self.record.task.system or "")
+        return str(episode.get("question") or prompt).strip()
+
+    def answer(self, episode: Mapping[str, Any]) -> str:
+        """Return the answer that a saved episode's problem expects, or "" if it isn't known."""
+        answer = episode.get("answer")
+        if answer is None and self.task:
+            answer = self.task.problem("test", episode["level"], episode["index"]).data.get(
+                "answer"
+            )
+        return "" if answer is None else str(answer)
 
     @property
     def loading(self) -> dict[str, Any]:
@@ -104,6 +149,11 @@ class Facts:
         return rows | {name: _flat(value) for name, value in others.items()}
 
 
+def score_of(episode: Mapping[str, Any]) -> float:
+    """Read a saved episode's score, which may be None or the text "nan"."""
+    return float(episode["score"] or 0)
+
+
 def facts_of(run: Run) -> Facts:
     record = _public(run.record)
     source, evaluated = record.task.source, redact(run.evaluations())
@@ -118,6 +168,7 @@ def facts_of(run: Run) -> Facts:
         for name in stages
         if (best := policies[name].best_of)
     ]
+    scores = [[float(score) for score in policies[name].scores] for name in stages] or [[]]
     rows = [row for row in run.metrics() if row.get("stage") == "grpo"]
     steps = max((row["step"] for row in rows), default=0)
     diagnosis = doctor(run.path) if rows else None
@@ -125,14 +176,19 @@ def facts_of(run: Run) -> Facts:
         record=record,
         model_on_hub=_is_hub_name(run.record.model.name),
         task=reload_task(source.model_dump()) if source and source.source in BUILT_IN else None,
-        score=evaluated.get("score", "score"),
-        scores=[float(score) for score in policies[stages[-1]].scores] if stages else [],
+        scale=scale_of(evaluated.get("score", "score"), policies),
+        scores=scores[-1],
+        gains=[new - old for old, new in zip(scores[0], scores[-1], strict=True) if stages[1:]],
         results=results,
         differences=[
             Result(name, " − ".join(_IN_A_SENTENCE.get(n, n) for n in name.split(" - ")), **gain)
             for name, gain in Comparison(policies).differences.items()
         ],
-        episodes={name: redact(found) for name in stages if (found := run.episodes(name))},
+        episodes={
+            name: redact(found)
+            for name in stages
+            if (found := run.episodes(name)[:_SHOWN_PROBLEMS])
+        },
         steps=steps,
         adapter_step=(read_json(run.path / "adapter" / STATE) or {}).get("step", steps),
         minutes=sum(float(row.get("step_time", 0)) for row in rows) / 60,

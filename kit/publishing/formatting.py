@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable, Iterable
 
 from kit import templating
 
@@ -17,6 +18,21 @@ def render(template: str, /, **values: object) -> str:
 def number(value: float | str | None, sign: str = "") -> str:
     value = math.nan if value is None else float(value)
     return f"{value:{sign}.3f}".replace("-", "−") if math.isfinite(value) else "n/a"
+
+
+def percent(share: float) -> str:
+    """Keep a decimal place where rounding would turn "nearly" into none or all."""
+    if not math.isfinite(share):
+        return "n/a"
+    places = 1 if round(100 * share) in (0, 100) and round(share, 3) not in (0, 1) else 0
+    return f"{share:z.{places}%}".replace("-", "−")
+
+
+def axis(values: Iterable[float | None]) -> Callable[[float], float]:
+    """Return where a value lies, in percent, on an axis that holds zero and these values."""
+    ends = [0.0, *(value for value in values if value is not None and math.isfinite(value))]
+    low, span = min(ends), max(ends) - min(ends) or 1.0
+    return lambda value: round(min(100, max(0, 100 * (value - low) / span)), 2)
 
 
 def escape_markdown(value: object) -> str:

@@ -18,6 +18,7 @@ from kit.publishing.formatting import render
 from kit.publishing.recipe import recipe_of
 from kit.publishing.space.live import LIVE_METADATA, live_files
 from kit.publishing.space.static import space_files, space_metadata
+from kit.publishing.space.write_up import pictures_of
 from kit.publishing.targets import MANIFEST, README, Files, Manifest, Repo
 from kit.runs.files import saving
 from kit.runs.folder import Run, existing
@@ -69,10 +70,11 @@ def publish(
     recipe = recipe_of(facts, reward_code)
     draft = render("Blog.md", facts=facts, recipe=recipe)
     blog = update_blog(run, draft, place.built, place.on_hub)
+    pictures = pictures_of(run, blog.body, place.folder, place.repo)
     public_repo = place.repo.id if place.repo and not place.repo.private else None
     metadata = space_metadata(facts) | (LIVE_METADATA if live else {})
     with targets.scratch_folder() as scratch:
-        files: Files = space_files(run, facts, recipe, blog.body, public_repo, scratch)
+        files: Files = space_files(run, facts, recipe, blog.body, pictures, public_repo, scratch)
         if live:
             files = {**files, **live_files(run, facts, export(run, facts, scratch, False)[0])}
         place.build(files, render("space.md"), metadata, blog.fingerprint)

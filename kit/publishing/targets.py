@@ -125,12 +125,19 @@ class Repo:
                 f"made. Nothing was changed. Publish this {self._sdk} Space under another name."
             )
         with scratch_folder() as copy:
-            with explained(f"publish {self.id}"):
-                for name in self._names & {MANIFEST, BLOG, README}:
-                    self._api.hf_hub_download(
-                        self.id, name, repo_type=self._kind, revision=self._info.sha, local_dir=copy
-                    )
+            for name in (MANIFEST, BLOG, README):
+                self.download(name, copy)
             return read_contents(copy, self.id)
+
+    def download(self, name: str, folder: Path) -> Path | None:
+        """Copy a file into a folder, if the repo has it."""
+        if name not in self._names:
+            return None
+        with explained(f"publish {self.id}"):
+            self._api.hf_hub_download(
+                self.id, name, repo_type=self._kind, revision=self._info.sha, local_dir=folder
+            )
+        return folder / name
 
     def upload(self, files: Mapping[str, Path]) -> None:
         """Make one commit, so that a visitor sees the old files or the new, never a mix."""

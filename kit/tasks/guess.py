@@ -70,6 +70,13 @@ class GuessTask(Task):
     def demonstrate(self, env: GuessEnv, rng: random.Random, expert: bool) -> str:
         return (bisect if expert else any_digit)(env, rng)
 
+    def introduction(self, levels: int) -> str:
+        return (
+            "The model has two tries to guess which of three digits is the secret. After the first "
+            "it is told to go higher or lower, and only the second counts. Of the scripted "
+            "baselines, bisect follows the hint and always wins, and the others ignore it."
+        )
+
     def baselines(self) -> Mapping[str, Policy]:
         return {
             "random": Scripted(any_digit),

@@ -30,3 +30,10 @@ class LookupTask(QuestionTask):
             prompt = f"{facts} Which room is {who} in?"
             if owns(split, prompt):
                 return Problem(split, level, index, {"prompt": prompt, "answer": str(rooms[who])})
+
+    def introduction(self, levels: int) -> str:
+        people = "4" if levels == 1 else f"4 to {2 + 2 * levels}"
+        return (
+            "The model reads who is in which room, and says where one person is. "
+            f"Each problem lists {people} people."
+        )

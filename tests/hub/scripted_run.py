@@ -18,6 +18,7 @@ def layout_run(path, problems=5):
     scripts = task.baselines()
     chatty = Scripted(lambda env, rng: "Sure! Here is a revised version of")
     policies = {"base": chatty, "sft": scripts["random"], "grpo": scripts["greedy"]}
+    policies |= {name: scripts[name] for name in ("greedy", "always_promote")}
     return write_run(path, task, policies, problems)
 
 

@@ -9,10 +9,12 @@ import subprocess
 import sys
 
 import pytest
+from gradio_client import Client
 from huggingface_hub import SpaceCard
 from playwright.sync_api import expect
 
 import kit
+from kit.publishing.formatting import number
 from kit.types import KitError
 from tests.hub.browser import PHONE, browser, overflows  # noqa: F401
 from tests.hub.scripted_run import HOSTILE
@@ -89,21 +91,32 @@ def test_the_app_plays_as_the_trained_policy_did_and_takes_a_visitors_page(brows
     expect(page.locator(".outcome")).to_be_visible()
     replies = page.locator(".film code").all_text_contents()
     assert replies == [turn["reply"] for turn in episode["turns"]]
-    assert page.locator(".film img").count() == len(replies) + 1 and not overflows(page)
+    assert "never trained on" in page.locator(".hero .lead").inner_text() and not overflows(page)
+    steps = page.locator(".film figcaption").all_text_contents()[1:]
+    for text, turn in zip(steps, episode["turns"], strict=True):
+        assert f"Quality {number(turn['info']['quality'])}" in text and "Critic: " in text
+        assert ("Refused: " in text) != turn["info"]["valid"]
 
     page.get_by_role("button", name="Or bring your own problem").click()
-    page.get_by_label("Your problem").fill(HOSTILE)
-    page.get_by_role("button", name="Run the model").click()
-    expect(page.locator(".toast-body")).to_contain_text("JSON")
-    start = page.locator(".film img").first.get_attribute("src")
+    own = page.get_by_role("button", name="Run it on my problem")
+    for text, cause in [(" ", "Paste a problem"), (HOSTILE, "not one JSON value")]:
+        page.get_by_label("Your problem").fill(text)
+        own.click()
+        expect(page.locator(".failure")).to_contain_text(cause)
+    assert page.locator(".outcome").count() == 0
     page.get_by_role("button", name="Fill in an example").click()
     expect(page.get_by_label("Your problem")).to_have_value(re.compile("Night Market"))
+    own.click()
+    expect(page.locator(".outcome")).to_contain_text("Your problem")
+    expect(page.locator(".explanation")).to_contain_text(re.compile("(?s)did not improve.*refused"))
     page.get_by_role("button", name="Run the model").click()
-    expect(page.locator(".film img").first).not_to_have_attribute("src", start)
+    expect(page.locator(".outcome")).to_contain_text("Held-out problem 2")
+    assert "Held-out problem 3" in Client(url).predict(index=3, api_name="/watch")
 
     page.get_by_role("tab", name="Results").click()
     report = page.frame_locator("iframe.report")
     expect(report.locator("[data-stage=grpo] img")).to_be_visible()
+    expect(report.locator(".hero")).to_be_hidden()
     link = report.locator("a[download]").first.evaluate("link => link.href")
     assert json.loads(page.request.get(link).body())["cells"]
     page.close()

@@ -2,8 +2,8 @@
 
 import base64
 import json
+import re
 import shutil
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import kit
-from kit.publishing.facts import Result, facts_of
 from kit.publishing.formatting import escape_markdown, number
 from kit.runs.files import write_json
+from kit.templating import data_address
 from tests.hub.browser import PHONE, browser, overflows  # noqa: F401
 from tests.hub.scripted_run import HOSTILE, layout_run, text_run
 
@@ -58,7 +58,7 @@ def test_a_phone_shows_the_figures_curves_and_findings_and_loads_nothing_else(
     for entry in [*means, *compared.differences.values()]:
         assert f"{number(entry['low'])} to {number(entry['high'])}" in text
     assert "hit the length limit" in page.locator("#doctor").inner_text()
-    assert page.locator("#curves img").count() == 3
+    assert page.locator("#curves img").count() == 3 and page.locator("#write-up img").count() == 1
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     for link in page.locator("a[download]").all():
         assert (published.folder / link.get_attribute("href")).is_file()
@@ -75,13 +75,21 @@ def test_the_replay_opens_on_the_median_problem_and_steps_through_every_stage(
     assert scores[int(opened)] == sorted(scores)[len(scores) // 2]
     worst = scores.index(min(scores))
     page.get_by_role("button", name="worst").click()
-    critique = page.locator("#note").inner_text().removeprefix("At the start: ")
-    assert critique and critique in run.episodes("grpo")[worst]["turns"][0]["prompt"]
     for step in (0, 1, 2):
         page.locator("#turn").fill(str(step))
         for stage in ("base", "sft", "grpo"):
             episode = run.episodes(stage)[worst]
             assert shown(page, stage) == [episode, *episode["turns"][:step]][-1]["picture"]
+            card = page.locator(f"[data-stage={stage}]")
+            for turn in episode["turns"][step : step + 1]:
+                assert card.locator(".critique").inner_text().split("Critic")[1] in turn["prompt"]
+            for turn in episode["turns"][:step][-1:]:
+                assert number(turn["info"]["quality"]) in card.locator(".score b").inner_text()
+            is_over = step >= len(episode["turns"])
+            result = f"quality gain {number(episode['score'])}" if is_over else ""
+            assert card.locator(".score span").inner_text() == result
+    assert "Refused: that was not an edit" in page.locator(".base .critique").inner_text()
+    assert page.locator("[data-stage=grpo] img").bounding_box()["width"] > 0.8 * PHONE["width"]
     page.locator("#turn").fill("0")
     page.get_by_role("button", name="Play").click()
     page.locator("[data-stage=grpo] .now").wait_for()
@@ -92,6 +100,7 @@ def test_the_notebook_preview_works_inside_its_sandbox(browser, published):  # n
     page = browser.new_page()
     page.set_content(published._repr_html_())
     frame = page.frame_locator("iframe")
+    frame.get_by_role("link", name="Watch it work").click()
     frame.get_by_role("button", name="best").click()
     assert "best" in frame.locator("[aria-pressed=true]").inner_text()
 
@@ -105,7 +114,9 @@ def test_replies_names_and_the_write_up_stay_text(visit, tmp_path):
     (path / "Blog.md").write_text(f"{HOSTILE}\n\n![far](elsewhere.png) [x](javascript:alert(1))")
     page = visit(kit.publish(path).folder)
     assert page.locator("[data-stage=base] li code").inner_text() == reply
-    assert "<b>bold</b>" in page.locator("#question").inner_text()
+    for question in ("#question", ".hero .question"):
+        assert "<b>bold</b>" in page.locator(question).inner_text()
+    assert page.locator(".hero .reply").first.inner_text().startswith(HOSTILE)
     assert HOSTILE in page.locator("#write-up").text_content()
     assert page.locator("#write-up img, #write-up a, img[src=x]").count() == 0
     assert page.evaluate("window.hacked") is None and not overflows(page)
@@ -129,13 +140,47 @@ def test_an_unfinished_run_gives_a_page_of_what_there_is(visit, run, tmp_path, m
     assert ("too few problems to tell" in text) == (missing == "more problems")
 
 
-@pytest.mark.parametrize(
-    ("low", "high", "claim"),
-    [(0.1, 0.3, "larger than chance"), (-0.1, 0.3, "could be chance"), (-0.3, -0.1, "worse")],
-)
-def test_the_headline_claims_no_more_than_the_interval_allows(run, low, high, claim):
-    gain = Result("grpo - sft", "", (low + high) / 2, low, high)
-    assert claim in replace(facts_of(run), differences=[gain]).headline
+def test_the_first_screen_of_a_phone_has_the_sentence_and_both_posters(visit, run, published):
+    page = visit(published.folder)
+    assert "from 0% to 100% of what the best scripted rule" in page.locator(".lead").inner_text()
+    boxes = [image.bounding_box() for image in page.locator(".hero img").all()]
+    assert len(boxes) == 2 and all(box["y"] + box["height"] < PHONE["height"] for box in boxes)
+    sources = [image.get_attribute("src") for image in page.locator(".hero img").all()]
+    ends = [[e["picture"], e["turns"][-1]["picture"]] for e in run.episodes("grpo")]
+    assert sources in [[data_address(svg) for svg in pair] for pair in ends]
+    page.locator(".hero img").first.click()
+    assert page.locator(".hero img").last.bounding_box()["width"] > 0.8 * PHONE["width"]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_page_follows_the_visitors_theme(visit, published, scheme):
+    page = visit(published.folder)
+    page.emulate_media(color_scheme=scheme)
+    for part in ("body", ".stage", ".card", "#play"):
+        style = page.locator(part).first.evaluate(
+            "part => ['color', 'backgroundColor'].map(key => getComputedStyle(part)[key])"
+        )
+        ink, paper = (int(re.findall(r"\d+", colour)[1]) for colour in style)
+        assert abs(ink - paper) > 150
+        assert part == "#play" or (paper < ink) == (scheme == "dark")
+
+
+def test_right_to_left_text_starts_on_the_right_and_a_wide_table_scrolls(visit, tmp_path):
+    path = text_run(tmp_path / "run", "لا أعرف!")
+    table = "| unbreakable_heading " * 9 + "|\n" + "| --- " * 9 + "|"
+    (path / "Blog.md").write_text(f"שלום!\n\n{table}\n")
+    page = visit(kit.publish(path).folder)
+    page.locator("#write-up summary").click()
+    gaps = """part => {
+        const range = document.createRange();
+        range.selectNodeContents(part);
+        const text = range.getBoundingClientRect(), box = part.getBoundingClientRect();
+        return [text.left - box.left, box.right - text.right];
+    }"""
+    for part in (".hero .reply", ".base li code", ".prose p"):
+        left, right = page.locator(part).first.evaluate(gaps)
+        assert left > 100 > right
+    assert page.locator(".prose th").first.bounding_box()["height"] < 40 and not overflows(page)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kit import rollout
 from kit.model.chat import Chat
 from kit.publishing.formatting import render
+from kit.publishing.space.steps import scorecards
 from kit.tasks.load import reload_task
 from kit.tasks.questions import QuestionTask
 from kit.types import Episode, KitError, Problem, Query, Reply, Sampling, Task
@@ -25,15 +26,7 @@ from kit.types import Episode, KitError, Problem, Query, Reply, Sampling, Task
 Play = Callable[[Task, Problem], Episode]
 
 _MOST_CHARACTERS = 20_000
-STYLE = """
-.film { display: grid; gap: 14px;
-  grid-template-columns: repeat(auto-fill, minmax(min(170px, 45%), 1fr)); }
-.film figure { margin: 0 !important; overflow-wrap: anywhere; }
-.film img { width: 100%; margin: 0; border: 1px solid #8884; border-radius: 6px; }
-.film figcaption { margin-top: 4px; font-size: 13px; }
-.outcome { font-size: 20px; }
-.report { width: 100%; height: 85vh; border: 0; border-radius: 12px; }
-"""
+STYLE = render("app.css")
 
 
 @contextmanager
@@ -99,22 +92,17 @@ def interface(folder: Path, generator: Generator, play: Play) -> Any:
     task = reload_task(settings["task"]) if settings["task"] else QuestionTask()
     gr.set_static_paths([folder / "index.html", folder / "notebooks", *folder.glob("*.whl")])
     with gr.Blocks(title=settings["title"], analytics_enabled=False) as demo:
-        _text(
-            f"<h1>{html.escape(settings['title'])}</h1><p>{html.escape(settings['headline'])}</p>"
-        )
-        with gr.Tab("Try it"):
-            if isinstance(task, QuestionTask):
-                _ask(settings, play)
-            else:
-                _watch(task, min(settings["levels"] or task.levels, task.levels), play)
-        with gr.Tab("Results"):
-            page = f"gradio_api/file={quote((folder / 'index.html').as_posix())}"
-            _text(f'<iframe class="report" title="Results" src="{page}"></iframe>')
+        gr.HTML(settings["first_screen"], apply_default_css=False)
+        with gr.Tabs(elem_id="ask"):
+            with gr.Tab("Try it"):
+                if isinstance(task, QuestionTask):
+                    _ask(settings, play)
+                else:
+                    _watch(task, min(settings["levels"] or task.levels, task.levels), play)
+            with gr.Tab("Results"):
+                page = f"gradio_api/file={quote((folder / 'index.html').as_posix())}?embedded"
+                gr.HTML(f'<iframe class="report" title="Results" src="{page}"></iframe>')
     return demo
-
-
-def _text(markup: str = "") -> Any:
-    return gr.HTML(markup, padding=False)
 
 
 def _ask(settings: dict[str, Any], play: Play) -> None:
@@ -136,30 +124,55 @@ def _ask(settings: dict[str, Any], play: Play) -> None:
 
 def _watch(task: Task, levels: int, play: Play) -> None:
     @_showing_errors()
-    def watch(index: float | None, level: int, own: str | None) -> str:
+    def watch(index: float | None = 1, level: int = 0, own: str | None = None) -> str:
+        """Play the problem in `own` or, without one, a held-out problem."""
         own = own or ""
         if len(own) > _MOST_CHARACTERS:
             raise KitError(f"Your problem is over {_MOST_CHARACTERS:,} characters. Shorten it.")
         if own.strip():
-            problem = task.read_problems(own, "Your problem", level)[0]
+            problems = task.read_problems(own, "Your problem", level)
         else:
-            problem = task.problem("test", level, max(0, int(index or 1) - 1))
-        episode = play(task, problem)
-        score = task.score(episode)
-        return render(
-            "episode.html",
-            task=task,
-            episode=episode,
-            score=sum(turn.step.reward for turn in episode.turns) if score is None else score,
-            pictures=rollout.pictures_of(task, rollout.State(problem), episode.turns),
-        )
+            problems = [task.problem("test", level, max(0, int(index or 1) - 1))]
+        return _episode_html(task, play(task, problems[0]), len(problems))
+
+    def shown(index: float | None, level: int, own: str = "") -> str:
+        """Put an error in the place of the last result, where it stays until the next."""
+        try:
+            return watch(index, level, own)
+        except gr.Error as error:
+            return f'<p class="failure" role="alert">{error.message}</p>'
+
+    def shown_own(level: int, own: str | None) -> str:
+        if not (own or "").strip():
+            return '<p class="failure" role="alert">Paste a problem, or fill in the example.</p>'
+        return shown(None, level, own or "")
 
     with gr.Row():
         index = gr.Number(1, label="Held-out problem", precision=0, minimum=1)
         level = gr.Radio(list(range(levels)), value=0, label="Level", visible=levels > 1)
+    button = gr.Button("Run the model", variant="primary")
     with gr.Accordion("Or bring your own problem", open=False, visible=bool(task.example_problem)):
         own = gr.Textbox(label="Your problem", lines=5)
-        example = gr.Button("Fill in an example", size="sm")
-        example.click(lambda: task.example_problem, None, own, api_name=False)
-    button = gr.Button("Run the model", variant="primary")
-    button.click(watch, [index, level, own], _text(), api_name="watch")
+        with gr.Row():
+            example = gr.Button("Fill in an example")
+            own_button = gr.Button("Run it on my problem", variant="primary")
+    result = gr.HTML(min_height=80)
+    example.click(lambda: task.example_problem, None, own, api_visibility="private")
+    button.click(shown, [index, level], result, api_visibility="private")
+    own_button.click(shown_own, [level, own], result, api_visibility="private")
+    gr.api(watch, api_name="watch")
+
+
+def _episode_html(task: Task, episode: Episode, offered: int) -> str:
+    """Show an episode step by step. It is of the first of `offered` problems."""
+    score, turns = task.score(episode), episode.turns
+    return render(
+        "episode.html",
+        task=task,
+        episode=episode,
+        offered=offered,
+        score=sum(turn.step.reward for turn in turns) if score is None else score,
+        refused=sum(not turn.step.info.get("valid", True) for turn in turns),
+        pictures=rollout.pictures_of(task, rollout.State(episode.problem), turns),
+        cards=scorecards(task, episode.problem, (turn.reply.text for turn in turns)),
+    )

@@ -9,6 +9,7 @@ from kit.hub import bundle
 from kit.hub.jobs.dependencies import project_of
 from kit.publishing.facts import Facts
 from kit.publishing.formatting import render
+from kit.publishing.space.first_screen import first_screen
 from kit.publishing.targets import Files
 from kit.runs.folder import Run
 from kit.types import KitError
@@ -25,16 +26,15 @@ _UNUSED |= {"unsloth", "unsloth-zoo", "trl", "bitsandbytes", "torchao"}
 
 
 def live_files(run: Run, facts: Facts, adapter: Files) -> Files:
-    prompts = [turns[0]["prompt"] for e in facts.last_episodes if (turns := e["turns"])]
     source, system = facts.record.task.source, facts.record.task.system or ""
     settings = {
         "title": facts.title,
-        "headline": facts.headline,
+        "first_screen": first_screen(facts, {"ask": "Try it yourself"}),
         "base": facts.model if facts.model_on_hub else None,
         "task": source.model_dump() if source and facts.task else None,
         "levels": run.config.levels,
         "system": system,
-        "example": next(iter(prompts), "").removeprefix(system).strip(),
+        "example": next(map(facts.question, facts.last_episodes), ""),
         "max_new_tokens": facts.max_new_tokens,
     }
     # ZeroGPU chooses torch, and Gradio chooses huggingface_hub.

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
-from kit.publishing.facts import Facts
+from kit.publishing.facts import Facts, score_of
 from kit.publishing.formatting import number
+from kit.publishing.space.steps import scorecards
 from kit.templating import data_address, shortened
-from kit.types import Task
+from kit.types import Scorecard
 
 _LONGEST_TEXT = 6000
 
@@ -19,23 +21,8 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
     if not facts.episodes:
         return None
     pictures: dict[str, int] = {}
-
-    def picture(svg: str | None) -> int | None:
-        return pictures.setdefault(svg, len(pictures)) if svg else None
-
-    def turn(saved: Mapping[str, Any]) -> dict[str, Any]:
-        reward = float(saved["reward"] or 0)
-        return {
-            "prompt": shortened(saved["prompt"], _LONGEST_TEXT),
-            "reply": shortened(saved["reply"], _LONGEST_TEXT),
-            "reward": number(reward, "+") if reward else None,
-            "sign": "up" if reward > 0 else "down",
-            "valid": bool(saved.get("info", {}).get("valid", True)),
-            "picture": picture(saved.get("picture")),
-        }
-
     rows = list(zip(*facts.episodes.values(), strict=False))
-    scores = [float(row[-1]["score"] or 0) for row in rows]
+    scores = [score_of(row[-1]) for row in rows]
     median = statistics.median(facts.scores or scores)
     first = min(range(len(rows)), key=lambda index: abs(scores[index] - median))
     tags = {scores.index(min(scores)): "worst", scores.index(max(scores)): "best"}
@@ -43,12 +30,13 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
     problems = [
         {
             "tag": tags.get(index),
-            "note": _critique(facts.task, row[0]),
+            "question": shortened(facts.question(row[0]), _LONGEST_TEXT),
+            "answer": shortened(facts.answer(row[-1]), _LONGEST_TEXT),
             "episodes": {
                 stage: {
-                    "score": number(episode["score"]),
-                    "picture": picture(episode.get("picture")),
-                    "turns": [turn(saved) for saved in episode["turns"]],
+                    "result": facts.scale.mark(score_of(episode)),
+                    "steps": _steps(facts, episode, pictures),
+                    "turns": [_turn(saved) for saved in episode["turns"]],
                 }
                 for stage, episode in zip(facts.episodes, row, strict=True)
             },
@@ -63,9 +51,40 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
     }
 
 
-def _critique(task: Task | None, episode: Mapping[str, Any]) -> str:
-    """Ask a built-in task what was most wrong when an episode began."""
-    if task is None:
-        return ""
-    card = task.scorecard(task.start(task.problem("test", episode["level"], episode["index"])))
-    return f"At the start: {card.critique}" if card and card.critique else ""
+def saved_scorecards(facts: Facts, episode: Mapping[str, Any]) -> list[Scorecard | None]:
+    """Play a saved episode again to rate its steps. Only a built-in task is at hand for that."""
+    replies = [turn["reply"] for turn in episode["turns"]]
+    if facts.task is None:
+        return [None] * (len(replies) + 1)
+    problem = facts.task.problem("test", episode["level"], episode["index"])
+    return scorecards(facts.task, problem, replies)
+
+
+def _steps(
+    facts: Facts, episode: Mapping[str, Any], pictures: dict[str, int]
+) -> list[dict[str, Any]]:
+    """Describe the start and what follows each reply. New pictures are added to `pictures`."""
+    turns = episode["turns"]
+    drawn = [moment.get("picture") for moment in (episode, *turns)]
+    paid = list(accumulate((float(turn["reward"] or 0) for turn in turns), initial=0.0))
+    so_far = [f"Reward so far {number(total)}" if turns[1:] else "" for total in paid]
+    return [
+        {
+            "picture": pictures.setdefault(svg, len(pictures)) if svg else None,
+            "score": f"Quality {number(card.quality)}" if card else reward,
+            "critique": card.critique if card else "",
+            "refusal": card.refusal if card else "",
+        }
+        for svg, reward, card in zip(drawn, so_far, saved_scorecards(facts, episode), strict=True)
+    ]
+
+
+def _turn(saved: Mapping[str, Any]) -> dict[str, Any]:
+    reward = float(saved["reward"] or 0)
+    return {
+        "prompt": shortened(saved["prompt"], _LONGEST_TEXT),
+        "reply": shortened(saved["reply"], _LONGEST_TEXT),
+        "reward": number(reward, "+") if reward else None,
+        "sign": "up" if reward > 0 else "down",
+        "valid": bool(saved.get("info", {}).get("valid", True)),
+    }

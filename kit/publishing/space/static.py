@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from markdown_it import MarkdownIt
 
 from kit import plots
 from kit.diagnosis.history import history
 from kit.hub import bundle
-from kit.publishing.facts import STAGES, Facts, Result
-from kit.publishing.formatting import render
+from kit.publishing.facts import STAGES, Facts
+from kit.publishing.formatting import axis, render
 from kit.publishing.notebooks import colab_link, standalone
 from kit.publishing.recipe import recipe_notebook
+from kit.publishing.space.first_screen import first_screen
 from kit.publishing.space.replay import replay_of
+from kit.publishing.space.write_up import CURVES, write_up_html
 from kit.runs.folder import Run
 
 _TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -30,6 +28,7 @@ def space_files(
     facts: Facts,
     recipe: str,
     blog: str,
+    pictures: Mapping[str, bytes],
     public_repo: str | None,
     scratch: Path,
     browser: object = None,
@@ -42,26 +41,29 @@ def space_files(
     examples = standalone(scratch, wheel)
     notebooks = {"reproduce.ipynb": recipe_notebook(recipe, examples[0])}
     notebooks |= {path.name: path.read_bytes() for path in examples}
-    files = {f"notebooks/{name}": data for name, data in notebooks.items()}
+    files = {**pictures, **{f"notebooks/{name}": data for name, data in notebooks.items()}}
     files[wheel.name] = wheel.read_bytes()
     home = f"https://huggingface.co/spaces/{public_repo}" if public_repo else ""
     log = history(run.metrics()) if facts.steps else None
     curves = plots.panel_pictures(log) if log else {}
     if log and curves:
-        files["curves.png"] = plots.png(plots.figure({"run": log}))
+        files[CURVES] = plots.png(plots.figure({"run": log}))
     script = (_TEMPLATES / "space.js").read_text("utf-8")
+    links = {"ask": "Ask the model"} if browser else {}
+    links |= {"replay": "Watch it work"} if facts.episodes else {}
     page = render(
         "space.html",
         browser=browser,
         recipe=recipe,
         facts=facts,
+        first_screen=first_screen(facts, links | {"reproduce": "Reproduce it"}),
         stages=STAGES,
-        scale=_scale,
+        axis=axis,
         replay=replay_of(facts),
         curves=curves,
         notebooks=[(name, colab_link(home, name)) for name in notebooks],
         wheel=wheel.name,
-        blog=_html(blog),
+        blog=write_up_html(blog, files),
         style=(_TEMPLATES / "space.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -80,18 +82,3 @@ def space_metadata(facts: Facts) -> dict[str, Any]:
         "tags": ["grpo", "lora", "grpo-kit"],
         "sdk": "static",
     }
-
-
-def _scale(results: Sequence[Result]) -> Callable[[float], float]:
-    """Return where a value lies, in percent, on an axis that holds zero and every interval."""
-    ends = (end for result in results for end in (result.mean, result.low, result.high))
-    values = [0.0, *(end for end in ends if end is not None and math.isfinite(end))]
-    low, span = min(values), max(values) - min(values) or 1.0
-    return lambda value: round(min(100, max(0, 3 + 94 * (value - low) / span)), 2)
-
-
-def _html(markdown: str) -> str:
-    """Render the write-up with its HTML as text, and no pictures, which could be remote."""
-    parser = MarkdownIt("js-default")
-    parser.add_render_rule("image", lambda *_: "")
-    return str(parser.render(re.sub(r"(?s)<!--.*?-->", "", markdown)))

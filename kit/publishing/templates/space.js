@@ -1,10 +1,21 @@
 "use strict";
 // Text from the run goes into the page only through textContent.
 (() => {
+  // The live Space shows the first screen itself, above this page.
+  document.querySelector(".hero").hidden = location.search === "?embedded";
+  // In a notebook's preview, following one of these links would load the notebook's own page.
+  document.querySelectorAll(".hero nav a").forEach((link) =>
+    link.addEventListener("click", (event) => {
+      event.preventDefault();
+      document.querySelector(link.getAttribute("href")).scrollIntoView();
+    }),
+  );
+
   const data = document.getElementById("episodes");
   if (!data) return;
   const { problems, pictures, first } = JSON.parse(data.textContent);
-  const [slider, play, position, question] = ["turn", "play", "position", "question"].map((id) =>
+  const ids = ["turn", "play", "position", "problem", "question", "expected"];
+  const [slider, play, position, statement, question, expected] = ids.map((id) =>
     document.getElementById(id),
   );
   const buttons = [...document.querySelectorAll("[data-problem]")];
@@ -14,19 +25,22 @@
     return Object.assign(document.createElement(tag), { textContent: text, className });
   }
 
-  function drawStage(card, step) {
+  function drawStage(card, wanted) {
     const episode = problem.episodes[card.dataset.stage];
-    const shown = episode.turns.slice(0, step);
-    const picture = (shown.at(-1) ?? episode).picture;
+    const step = Math.min(wanted, episode.turns.length);
+    const { picture, score, critique, refusal } = episode.steps[step];
+    const fill = (selector, text) => (card.querySelector(selector).textContent = text);
     const image = card.querySelector("img");
     image.hidden = picture === null;
     if (picture !== null) image.src = pictures[picture];
-    card.querySelector(".score b").textContent = episode.score;
-    card.querySelector("pre").textContent = (shown.at(-1) ?? episode.turns[0]).prompt;
-    card.querySelector("details").hidden = !question.hidden;
+    fill(".score b", score);
+    fill(".score span", step === episode.turns.length ? episode.result : "");
+    fill(".critique", [refusal && `Refused: ${refusal}.`, critique && `Critic: ${critique}`].join(" ").trim());
+    fill("pre", episode.turns[Math.max(step - 1, 0)].prompt);
     const rows = episode.turns.map((turn, index) => {
       const row = element("li", "", index === step - 1 ? "now" : index >= step ? "later" : "");
-      row.append(element("code", turn.reply || "(empty)", turn.valid ? "" : "invalid"));
+      const reply = element("code", turn.reply || "(empty)", turn.valid ? "text" : "text invalid");
+      row.append(Object.assign(reply, { dir: "auto" }));
       if (turn.reward !== null) row.append(element("small", turn.reward, turn.sign));
       return row;
     });
@@ -52,10 +66,11 @@
     const longest = Math.max(...episodes.map((episode) => episode.turns.length));
     slider.max = longest;
     slider.value = longest;
-    question.hidden = pictures.length > 0 || longest > 1;
-    question.textContent = episodes[0].turns[0].prompt;
-    document.getElementById("note").textContent = problem.note;
-    slider.parentElement.hidden = !question.hidden;
+    slider.parentElement.hidden = longest === 1 && !pictures.length;
+    statement.hidden = episodes[0].steps[0].picture !== null;
+    question.textContent = problem.question;
+    expected.hidden = !problem.answer;
+    expected.lastElementChild.textContent = problem.answer;
     draw();
   }
 
