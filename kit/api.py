@@ -9,10 +9,12 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
 from kit.config import Config
 from kit.evaluation.measure import plan_of
+from kit.evaluation.named import naming
 from kit.evaluation.record import evaluate_policy, evaluate_stage
 from kit.evaluation.results import Evaluation
 from kit.lifecycle.hold import check_order, hold, stopping_quietly
@@ -46,21 +48,24 @@ def evaluate(
 
     With a run, evaluate its `stage` ("base", "sft" or "grpo"; by default the latest reached) and
     the task's baselines, and save the results. Without one, evaluate the policy as it is.
-    `rewards` give the score only for a task that has none of its own.
+    The score is the total of `rewards`, by default those that the run was last given. It is the
+    task's own score if there are none, or if the task's own rewards outweigh the others.
     """
-    scoring = getattr(task, "rewards", None) or rewards
-    scoring = as_rewards(scoring) if scoring else []
+    given = _rewards_for(task, rewards) if rewards else []
     if run is None:
         if stage:
             raise KitError(f"To evaluate the {stage} stage, pass its run too.")
         with stopping_quietly():
-            return evaluate_policy(policy, task, plan_of(task, Config(), split), scoring)
+            return evaluate_policy(policy, task, plan_of(task, Config(), split), given)
 
     model = cast("LoraPolicy", policy)
-    with hold(model, task, run, last=stage not in ("base", "sft")):
+    with (
+        hold(model, task, run, last=stage not in ("base", "sft")),
+        naming(run, task, given) if given else nullcontext(),
+    ):
         name = stage or stages.latest(run.path) or "base"
         return ranks.on_first(
-            lambda: evaluate_stage(model, leaks.unseen(task, run.path), run, name, split, scoring)
+            lambda: evaluate_stage(model, leaks.unseen(task, run.path), run, name, split, given)
         )
 
 
@@ -91,9 +96,12 @@ def grpo(
     rewards, teaching = _rewards_for(task, rewards), _teachers_for(policy, task, teachers)
     was_warm, evaluated = stages.reached(run.path, "sft"), _evaluated(run)
 
-    with hold(
-        policy, task, run, trains=True, last=True, rewards=rewards, teachers=teaching.entries()
-    ) as held:
+    with (
+        hold(
+            policy, task, run, trains=True, last=True, rewards=rewards, teachers=teaching.entries()
+        ) as held,
+        naming(run, task, rewards),
+    ):
         if stages.is_finished(run.path, run.config.steps):
             steps = stages.steps_taken(run.path)
             _keep_result(policy, run, f"GRPO has taken its {steps} steps. Raise `steps` to go on")

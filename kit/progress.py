@@ -34,3 +34,19 @@ class Bar(tqdm):  # type: ignore[misc]
         text = self.format_meter(**self.format_dict | {"bar_format": wording, "ncols": None})
         self.line.show(text, self.n / self.total if self.total and not ended else None)
         return True
+
+
+class FractionalBar(Bar):
+    """A bar for items that are worked on side by side, which counts the parts that are done."""
+
+    def __init__(self, **options: Any) -> None:
+        self.done = 0.0
+        # Work is reported in bursts, so the bar redraws by the clock and uses the average speed.
+        super().__init__(miniters=0, smoothing=0, **options)
+
+    def reach(self, done: float) -> None:
+        self.done = done
+        self.update(min(int(done + 1e-6), self.total) - self.n)
+
+    def advance(self, amount: float) -> None:
+        self.reach(self.done + amount)

@@ -23,13 +23,19 @@ def eval(
     model: Annotated[str | None, Option(help="Needed if the model's folder moved.")] = None,
     split: Annotated[str, Option(help="test, validation, or a split of the task's own.")] = "test",
     backend: Backend = None,
-    reward: Annotated[list[str] | None, Option(help="For a task with no score of its own.")] = None,
+    reward: Annotated[
+        list[str] | None,
+        Option(help="FILE.py:FUNCTION to score by. Repeatable. Default: those it was trained with"),
+    ] = None,
+    changes: Annotated[
+        int, Option(min=0, help="How many fixed and broken problems to show, of each.")
+    ] = 3,
     as_json: Json = False,
     **settings: Any,
 ) -> None:
     """Evaluate each stage of a run on held-out problems, and compare them."""
     from kit import api
-    from kit.evaluation.results import Comparison, read_policies
+    from kit.evaluation.results import Comparison, saved_results
     from kit.lifecycle.reload import task_for
     from kit.model.load import load_as_before
     from kit.runs import stages
@@ -46,5 +52,10 @@ def eval(
         for stage in stages.STAGES:
             if stage == "base" or stages.reached(opened.path, stage):
                 api.evaluate(policy, loaded, opened, stage, split=split, rewards=rewards)
-    saved = opened.evaluations(split)
-    print(json.dumps(saved) if as_json else Comparison(read_policies(saved)))
+    if as_json:
+        print(json.dumps(opened.evaluations(split)))
+        return
+    comparison = Comparison(saved_results(opened, split))
+    print(comparison)
+    if changes and split == "test" and stages.latest(opened.path):
+        print(f"\n{comparison.changes(limit=changes).details}".rstrip())

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from kit.config import Config
+from kit.evaluation.replays import confusions
 from kit.evaluation.results import Evaluation
-from kit.rewards.scoring import score
-from kit.rollout import State, play, samples_of, try_reply
+from kit.evaluation.scoring import Grade, Scoring
+from kit.rollout import State, play, try_reply
 from kit.types import (
     Episode,
     KitError,
@@ -70,41 +72,66 @@ def plan_of(task: Task, config: Config, split: str = "test") -> Plan:
     return Plan(split, episodes, tuple(range(levels)), sampling)
 
 
-def _totals(task: Task, rewards: Sequence[Reward], episodes: Sequence[Episode]) -> list[float]:
-    samples = [samples_of(task, episode) for episode in episodes]
-    totals = iter(score(rewards, [sample for some in samples for sample in some]).totals)
-    return [sum(next(totals) or 0.0 for _ in some) for some in samples]
+def samples_whole_episodes(task: Task) -> bool:
+    """Say whether best-of-N picks among independent episodes, which also give pass@k."""
+    return task.credit == "episode" or task.max_turns == 1
 
 
-def scores_of(task: Task, rewards: Sequence[Reward], episodes: Sequence[Episode]) -> list[float]:
-    """Return the task's own score of each episode, or failing that the rewards' total."""
-    own = [task.score(episode) for episode in episodes]
-    unscored = [episode for episode, value in zip(episodes, own, strict=True) if value is None]
-    totals = iter(_totals(task, rewards, unscored) if unscored else ())
-    return [next(totals) if value is None else value for value in own]
+class _Progress:
+    """Turns decoding work and finished episodes into a count of problems that rises steadily."""
+
+    def __init__(
+        self, problems: int, n: int, turns: int, report: Callable[[float], object]
+    ) -> None:
+        self.problems, self.report = problems, report
+        self.most_replies, self.replies = problems * n * turns, 0.0
+        self.ended = 0.0
+
+    def decoded(self, replies: float) -> None:
+        self.replies += replies
+        # An episode may end at any turn, so both counts understate how much is done.
+        left = max(1 - self.replies / self.most_replies, 0) * (1 - self.ended / self.problems)
+        self.report(self.problems * (1 - left))
+
+    def finished(self, problems: float) -> None:
+        self.ended += problems
+        self.decoded(0)
 
 
-def _best_episodes(
+def _play(
     policy: Policy,
-    task: Task,
+    scoring: Scoring,
     problems: Sequence[Problem],
     sampling: Sampling,
     seed: int,
-    rewards: Sequence[Reward],
     n: int,
-) -> list[Episode]:
-    """Let the rewards pick among `n` replies at each turn, or among `n` whole episodes."""
-    if task.credit == "episode":
-        played = play(policy, task, [p for p in problems for _ in range(n)], sampling, seed)
-        totals = _totals(task, rewards, played)
-        starts = range(0, len(played), n)
-        return [played[max(range(i, i + n), key=totals.__getitem__)] for i in starts]
+    report: Callable[[float], object],
+) -> list[tuple[Episode, Grade, int]]:
+    """Return each problem's episode, its grade, and how many of its sampled episodes passed.
+
+    With `n` above 1, the rewards pick among `n` whole episodes, or among `n` replies at each turn.
+    """
+    task = scoring.task
+    progress = _Progress(len(problems), n, task.max_turns, report)
+    temperature = sampling.temperature or float(n > 1)
+    sampling = replace(sampling, temperature=temperature, progress=progress.decoded)
 
     def choose(state: State, prompt: list[Message], replies: list[Reply]) -> Reply:
-        totals = _totals(task, rewards, [try_reply(task, state, prompt, r) for r in replies])
-        return replies[totals.index(max(totals))]
+        paid = scoring.paid([try_reply(task, state, prompt, reply) for reply in replies])
+        return replies[max(range(n), key=lambda i: paid[i].score)]
 
-    return play(policy, task, problems, sampling, seed, choose, n)
+    copies = n if samples_whole_episodes(task) else 1
+    repeated = [problem for problem in problems for _ in range(copies)]
+    chooser, finished = choose if n > copies else None, partial(progress.finished, 1 / copies)
+    played = play(policy, task, repeated, sampling, seed, chooser, n // copies, finished)
+    grades = scoring.grade(played)
+    paid = grades if copies == 1 or scoring.replaces else scoring.paid(played)
+    results = []
+    for start in range(0, len(played), copies):
+        group = range(start, start + copies)
+        best = max(group, key=lambda i: paid[i].score)
+        results.append((played[best], grades[best], sum(grades[i].passed for i in group)))
+    return results
 
 
 def measure(
@@ -114,33 +141,51 @@ def measure(
     rewards: Sequence[Reward] = (),
     n: int = 1,
     watch: Callable[[Episode, float], object] = lambda episode, score: None,
-    finished: Callable[[], object] = lambda: None,
+    report: Callable[[float], object] = lambda done: None,
 ) -> Evaluation:
-    """Play and score a plan. The task's own rewards measure; `rewards` stand in if it has none."""
-    rewards = task.rewards or rewards
-    problems, episodes, scores = plan.problems(task), [], []
+    """Play a plan and score it as `Scoring` says. `report` is told how many problems are done."""
+    scoring, problems = Scoring(task, rewards), plan.problems(task)
+    episodes: list[Episode] = []
+    grades, passes = [], []
+
+    def report_batch(done: float) -> None:
+        report(len(episodes) + done)
+
     for start in range(0, len(problems), _SIDE_BY_SIDE):
         some, seed = problems[start : start + _SIDE_BY_SIDE], seed_of("eval", start)
-        if n == 1:
-            played = play(policy, task, some, plan.sampling, seed, finished=finished)
-        else:
-            varied = replace(plan.sampling, temperature=plan.sampling.temperature or 1.0)
-            played = _best_episodes(policy, task, some, varied, seed, rewards, n)
-        for episode, value in zip(played, scores_of(task, rewards, played), strict=True):
-            watch(episode, value)
-            if n > 1:
-                finished()
+        for episode, grade, passed in _play(
+            policy, scoring, some, plan.sampling, seed, n, report_batch
+        ):
+            watch(episode, grade.score)
             episodes.append(episode)
-            scores.append(value)
+            grades.append(grade)
+            passes.append(passed)
     turns = [turn for episode in episodes for turn in episode.turns]
     valid = [bool(turn.step.info["valid"]) for turn in turns if "valid" in turn.step.info]
     verbs = Counter(verb for turn in turns if (verb := turn.step.info.get("verb")))
+    scores, marks = [grade.score for grade in grades], [grade.mark for grade in grades]
+    failures = [e for e, grade in zip(episodes, grades, strict=True) if not grade.passed]
     return Evaluation(
         scores=scores,
         problems=plan.name(task),
-        score_name=task.score_name,
+        score_name=scoring.name,
         valid_rate=fmean(valid) if valid else None,
         verbs={verb: count / verbs.total() for verb, count in verbs.most_common()},
         truncated=fmean(turn.reply.truncated for turn in turns),
         n=n,
+        marks=marks if marks != scores else (),
+        passes=passes if n > 1 and samples_whole_episodes(task) else (),
+        task_score=_task_score(scoring, episodes),
+        confusions=confusions(task.labels, failures) or (),
     )
+
+
+def _task_score(scoring: Scoring, episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return the task's own mean score where the user's rewards took its place.
+
+    It is the check on those rewards: a model that games them doesn't raise it.
+    """
+    own = Scoring(scoring.task, scoring.own)
+    if not (scoring.replaces and scoring.own) or own.replaces:
+        return {}
+    return {own.name: fmean(grade.score for grade in own.grade(episodes))}

@@ -7,61 +7,37 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tqdm.auto import tqdm
-
 from kit.evaluation import behaviour
-from kit.evaluation.measure import Plan, measure, plan_of, scores_of
-from kit.evaluation.results import Comparison, Evaluation, read_policies
-from kit.rollout import State, pictures_of, text_of
+from kit.evaluation.measure import Plan, measure, plan_of, samples_whole_episodes
+from kit.evaluation.named import recorded_rewards
+from kit.evaluation.replays import IN_FULL, Replay, replay_of
+from kit.evaluation.results import Comparison, Evaluation, read_policies, saved_results
+from kit.evaluation.scoring import Scoring
+from kit.progress import FractionalBar
 from kit.runs import stages
 from kit.runs.changes import alike, differing
 from kit.runs.files import write_json
 from kit.runs.folder import Run, evaluation_file
 from kit.runs.record import Behaviour, Probe
-from kit.types import Episode, Policy, Reward, Task
+from kit.types import Episode, Policy, Reward, Scripted, Task
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
 
-KEPT_EPISODES = 12
-Replays = list[dict[str, Any]]
-
-
-def _replay(task: Task, episode: Episode, score: float) -> dict[str, Any]:
-    start, *pictures = pictures_of(task, State(episode.problem), episode.turns)
-    turns = [
-        {
-            "prompt": text_of(turn.prompt),
-            "reply": turn.reply.text,
-            "reward": turn.step.reward,
-            "info": turn.step.info,
-            "picture": picture,
-        }
-        for turn, picture in zip(episode.turns, pictures, strict=True)
-    ]
-    problem = episode.problem
-    return {
-        "index": problem.index,
-        "level": problem.level,
-        "score": score,
-        "picture": start,
-        "turns": turns,
-    }
-
 
 def _with_progress(
     label: str, policy: Policy, task: Task, plan: Plan, rewards: Sequence[Reward], n: int = 1
-) -> tuple[Evaluation, Replays]:
-    """Measure under a progress bar. Also return the first episodes, whatever their scores."""
-    replays: Replays = []
+) -> Evaluation:
+    """Measure under a progress bar, and keep the episodes."""
+    replays: list[Replay] = []
 
     def watch(episode: Episode, score: float) -> None:
-        if len(replays) < KEPT_EPISODES:
-            replays.append(_replay(task, episode, score))
+        replays.append(replay_of(task, episode, score, in_full=len(replays) < IN_FULL and n == 1))
 
     label = f"Evaluating {label}" + f", best of {n}" * (n > 1)
-    with tqdm(desc=label, total=plan.episodes, unit="episode", delay=1) as bar:
-        return measure(policy, task, plan, rewards, n, watch, bar.update), replays
+    delay = 1 if isinstance(policy, Scripted) else 0  # most baselines are done at once
+    with FractionalBar(desc=label, total=plan.episodes, unit="problem", delay=delay) as bar:
+        return replace(measure(policy, task, plan, rewards, n, watch, bar.reach), episodes=replays)
 
 
 def _problems_of(task: Task, plan: Plan) -> str:
@@ -74,12 +50,13 @@ def evaluate_policy(
     policy: Policy, task: Task, plan: Plan, rewards: Sequence[Reward]
 ) -> Evaluation:
     """Evaluate a policy as it is, and save nothing."""
+    rewards = Scoring(task, rewards).rewards
     basis = _problems_of(task, plan) + behaviour.signature(task, rewards)
-    return replace(_with_progress("the policy", policy, task, plan, rewards)[0], problems=basis)
+    return replace(_with_progress("the policy", policy, task, plan, rewards), problems=basis)
 
 
 def evaluate_stage(
-    policy: LoraPolicy, task: Task, run: Run, stage: str, split: str, rewards: Sequence[Reward]
+    policy: LoraPolicy, task: Task, run: Run, stage: str, split: str, given: Sequence[Reward] = ()
 ) -> Evaluation:
     """Evaluate a stage and the task's baselines, unless the saved results still hold.
 
@@ -87,49 +64,79 @@ def evaluate_stage(
     """
     plan, saved = plan_of(task, run.config, split), run.evaluations(split)
     results, weights, wanted = read_policies(saved), saved.get("weights", {}), {stage}
-    if seen := _still_holding(run, saved, task, plan, rewards):
+    known = given or recorded_rewards(run, task) or ()
+    scoring = Scoring(task, known)
+    rewards, same_score = scoring.rewards, saved.get("score") == scoring.name
+
+    def best_of(name: str) -> int:
+        """Return how many replies to sample for a best-of-N result that is missing, or else 0."""
+        n = run.config.eval_best_of
+        has = name in results and getattr(results[name].best_of, "n", 0) == n
+        return n if n > 1 and not has and (name != "base" or samples_whole_episodes(task)) else 0
+
+    # Results that the user's rewards scored stand while those rewards aren't at hand.
+    is_saved = stage in results and not best_of(stage)
+    if is_saved and not (known or same_score) and _still_holding(run, saved, task, plan, ()):
+        return saved_results(run, split)[stage]
+
+    if seen := _still_holding(run, saved, task, plan, rewards) if same_score else None:
         basis = next(iter(results.values())).problems
     else:
         if results:
-            print(
-                "The saved evaluations may be of other problems, settings or scoring, so "
-                f"{', '.join(results)} will be evaluated again."
-            )
+            _explain(saved, scoring)
         wanted |= {s for s in stages.STAGES if s in results and stages.identity(run.path, s)}
         results, weights, seen = {}, {}, behaviour.observe(task, rewards)
         basis = _problems_of(task, plan) + behaviour.signature(task, rewards, seen)
+    if not known and stage not in results:
+        _name_missing_rewards(run, scoring)
 
-    before, replays = dict(results), {}
+    before = dict(results)
     players = {**task.baselines(), **dict.fromkeys(sorted(wanted), policy)}
     for name, player in players.items():
-        n = run.config.eval_best_of if name in wanted and name != "base" else 1
-        lacks_best = n > 1 and not (name in results and getattr(results[name].best_of, "n", 0) == n)
-        if name in results and not lacks_best:
+        n = best_of(name) if name in wanted else 0
+        if name in results and not n:
             continue
         with policy.stage(run, name) if name in wanted else nullcontext():
             if name not in results:
-                result, replays[name] = _with_progress(name, player, task, plan, rewards)
+                result = _with_progress(name, player, task, plan, rewards)
                 results[name] = replace(result, problems=basis)
                 weights[name] = stages.identity(run.path, name) if name in wanted else ""
-            if lacks_best:
-                best = _with_progress(name, player, task, plan, rewards, n)[0]
+            if n:
+                best = _with_progress(name, player, task, plan, rewards, n)
                 results[name] = replace(results[name], best_of=replace(best, problems=basis))
 
     if results != before or "measured_with" not in saved:
-        seen = behaviour.extend(task, rewards, seen, _probes(replays.get(stage, [])[:4], split))
-        for name in replays if split == "test" else ():
-            write_json(run.path / "episodes" / f"{name}.json", replays[name])
+        seen = behaviour.extend(task, rewards, seen, _probes(results[stage].episodes[:4], split))
+        for name, result in results.items():
+            if result.episodes and split == "test":
+                write_json(run.path / "episodes" / f"{name}.json", result.episodes)
         measured_with = {
             "problems": _problems_of(task, plan),
             "rewards": _described(rewards),
             "behaviour": seen.model_dump(),
         }
-        summary = {"score": task.score_name, **plan.to_json(), **_summary(results)}
+        summary = {"score": scoring.name, **plan.to_json(), **_summary(results)}
         write_json(
             evaluation_file(run, split),
             summary | {"weights": weights, "measured_with": measured_with},
         )
-    return results[stage]
+    return saved_results(run, split)[stage]
+
+
+def _explain(saved: Mapping[str, Any], scoring: Scoring) -> None:
+    why = "The saved evaluations may be of other problems, settings or scoring"
+    if saved.get("score") != scoring.name:
+        why = f"The score was {saved.get('score')} and is now {scoring.name}"
+    print(f"{why}, so {', '.join(saved['policies'])} will be evaluated again.")
+
+
+def _name_missing_rewards(run: Run, scoring: Scoring) -> None:
+    trained = [reward.name for reward in run.record.rewards if reward.weight]
+    if trained and scoring.own and {own.name for own in scoring.own}.isdisjoint(trained):
+        print(
+            f"The run was trained with rewards that aren't at hand ({', '.join(trained)}), so the "
+            f"score is the task's own {scoring.name}. To score by them, give rewards= or --reward."
+        )
 
 
 def _summary(results: Mapping[str, Evaluation]) -> dict[str, Any]:
@@ -145,7 +152,7 @@ def _described(rewards: Sequence[Reward]) -> list[Any]:
     return [[reward.name, float(reward.weight), reward.task] for reward in rewards]
 
 
-def _probes(replays: Replays, split: str) -> list[Probe]:
+def _probes(replays: Sequence[Mapping[str, Any]], split: str) -> list[Probe]:
     return [
         Probe(
             split=split,
@@ -185,6 +192,6 @@ def _replays_alike(run: Run, task: Task, plan: Plan, rewards: Sequence[Reward]) 
     replays = [replay for name in results for replay in run.episodes(name)]
     with suppress(Exception):  # evaluating again will report it
         episodes = [behaviour.replay(task, probe) for probe in _probes(replays, plan.split)]
-        scores = scores_of(task, rewards, episodes)
+        scores = [grade.score for grade in Scoring(task, rewards).grade(episodes)]
         return all(alike(float(r["score"]), float(s)) for r, s in zip(replays, scores, strict=True))
     return False

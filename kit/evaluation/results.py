@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import comb
 from statistics import fmean
 from typing import Any
 
+from kit.evaluation.aids import aids_of
+from kit.evaluation.changes import Changes, changes_between
 from kit.evaluation.intervals import Interval, interval, paired_interval, verdict
+from kit.evaluation.text import Table, aligned, printable, with_interval
 from kit.runs.folder import Run, existing
-from kit.runs.stages import STAGES
-from kit.templating import render
+from kit.runs.stages import STAGES, reached
+from kit.templating import render, shortened
 from kit.types import KitError
 
-
-def _shown(figures: Interval) -> str:
-    ends = "" if figures["low"] is None else f" [{figures['low']:+.3f}, {figures['high']:+.3f}]"
-    return f"{figures['mean']:+.3f}{ends}"
+_CONFUSIONS = 5  # how many are shown
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,38 @@ class Evaluation:
     verbs: Mapping[str, float] = field(default_factory=dict)
     truncated: float = 0.0
     n: int = 1
+    marks: Sequence[float] = ()  # the scores less their lighter rewards, where that differs
+    passes: Sequence[int] = ()  # how many of each problem's `n` samples earned a full mark
+    task_score: Mapping[str, float] = field(default_factory=dict)  # if rewards took its place
+    confusions: Sequence[Mapping[str, Any]] = ()
+    # These three are saved apart from the rest.
     best_of: Evaluation | None = None
+    episodes: Sequence[Mapping[str, Any]] = field(default=(), compare=False)
+    aids: Sequence[str] = field(default=(), compare=False)
 
     @property
     def mean(self) -> float:
         return fmean(self.scores)
 
+    @property
+    def pass_at_k(self) -> dict[int, float]:
+        """The chance that at least one of k sampled replies passes, for each k that is known.
+
+        This is the unbiased estimator: the share of the subsets of k samples that hold a pass.
+        """
+        if self.best_of:
+            return self.best_of.pass_at_k
+        return {
+            k: fmean(1 - comb(self.n - passed, k) / comb(self.n, k) for passed in self.passes)
+            for k in range(1, self.n + 1)
+            if self.passes
+        }
+
     def to_json(self) -> dict[str, Any]:
-        kept = {key: value for key, value in vars(self).items() if key != "best_of"}
+        apart = ("best_of", "episodes", "aids")
+        kept = {key: value for key, value in vars(self).items() if key not in apart and value != ()}
+        if self.passes:
+            kept["pass_at_k"] = {str(k): chance for k, chance in self.pass_at_k.items()}
         return {**interval(self.scores), **kept, "scores": list(self.scores)}
 
     @classmethod
@@ -47,11 +72,12 @@ class Evaluation:
         return cls(**known, best_of=best_of)
 
     def __repr__(self) -> str:
-        text = f"{self.score_name} {_shown(interval(self.scores))} on {len(self.scores)} problems"
+        mean = with_interval(interval(self.scores))
+        text = f"{self.score_name} {mean} on {len(self.scores)} problems"
         if self.valid_rate is not None:
             text += f"; {self.valid_rate:.0%} of replies valid"
-        if self.best_of:
-            text += f"; best of {self.best_of.n}: {_shown(interval(self.best_of.scores))}"
+        if best := self.best_of:
+            text += f"; best of {best.n}: {with_interval(interval(best.scores))}"
         return text
 
 
@@ -60,14 +86,21 @@ class Comparison:
     policies: Mapping[str, Evaluation]
 
     @property
+    def _models(self) -> list[str]:
+        """The stages of a run in order or, if there are none, the results as they were named."""
+        return [name for name in STAGES if name in self.policies] or list(self.policies)
+
+    @property
     def _baselines(self) -> list[str]:
-        return [name for name in self.policies if name not in STAGES]
+        return [name for name in self.policies if name not in self._models]
 
     @property
     def differences(self) -> dict[str, Interval]:
         """Return paired differences, in which each problem is compared with itself."""
         names = list(self.policies)
-        wanted = [("sft", "base"), *(("grpo", name) for name in ("base", "sft", *self._baselines))]
+        last = "grpo" if "grpo" in names else "sft"
+        wanted = [("sft", "base"), ("grpo", "base"), ("grpo", "sft")]
+        wanted += [(last, name) for name in self._baselines]
         pairs = [pair for pair in wanted if set(pair) <= set(names)]
         if not pairs and "base" not in names:
             pairs = [(name, names[0]) for name in names[1:]]
@@ -76,47 +109,115 @@ class Comparison:
             for a, b in pairs
         }
 
-    def _table(self) -> list[list[str]]:
+    @property
+    def shares(self) -> tuple[str, dict[str, float]] | None:
+        """The best baseline, and the share of its score that the last stage and each other reach.
+
+        A share says how far there is to go, so there is none once that baseline is beaten.
+        """
+        means = {name: result.mean for name, result in self.policies.items()}
+        ranked = sorted(self._baselines, key=lambda name: -means[name])
+        if not ranked or means[best := ranked[0]] <= 0:
+            return None
+        gap = self.differences.get(f"{self._models[-1]} - {best}")
+        if not gap or verdict(gap) == "better":
+            return None
+        return best, {name: means[name] / means[best] for name in (self._models[-1], *ranked[1:])}
+
+    @property
+    def pass_at_k(self) -> dict[str, dict[int, float]]:
+        return {name: r.pass_at_k for name, r in self.policies.items() if r.pass_at_k}
+
+    def changes(
+        self, before: str | None = None, after: str | None = None, limit: int | None = 10
+    ) -> Changes:
+        """Show the problems that `after` fixed and broke, by default from first stage to last."""
+        before, after = before or self._models[0], after or self._models[-1]
+        if before == after or not {before, after} <= self.policies.keys():
+            raise KitError(
+                f"Changes need two different results, and these are: {', '.join(self.policies)}. "
+                "Name two of them, or evaluate another stage."
+            )
+        if limit is not None and limit < 0:
+            raise KitError(f"limit is {limit}, but it must be at least 0, or None for no limit.")
+        return changes_between(self.policies, before, after, limit)
+
+    def _table(self) -> Table:
         first = next(iter(self.policies.values()))
-        rows = [["policy", f"{first.score_name} [95% interval]", "valid", "verbs"]]
+        own = f"task's own {''.join(first.task_score)}"
+        rows = [["policy", f"{first.score_name} [95% interval]", own, "valid", "verbs"]]
         for name, single in self.policies.items():
             for result in filter(None, (single, single.best_of)):
                 verbs = sorted(result.verbs.items(), key=lambda item: -item[1])
                 rows.append(
                     [
                         name if result.n == 1 else f"{name}, best of {result.n}",
-                        _shown(interval(result.scores)),
+                        with_interval(interval(result.scores)),
+                        "".join(f"{mean:+.3f}" for mean in result.task_score.values()),
                         "" if result.valid_rate is None else f"{result.valid_rate:.0%}",
                         ", ".join(f"{verb} {share:.0%}" for verb, share in verbs),
                     ]
                 )
-        used = [i for i in range(4) if any(row[i] for row in rows[1:])]
-        # A verb comes from a model, and may hold half an emoji, which can't be printed.
-        return [[row[i].encode(errors="replace").decode() for i in used] for row in rows]
+        used = [i for i in range(len(rows[0])) if any(row[i] for row in rows[1:])]
+        return [[row[i] for i in used] for row in rows]
 
     def _notes(self) -> list[str]:
         count = len(next(iter(self.policies.values())).scores)
-        differences = self.differences
+        differences = self.differences.items()
         notes = [f"Paired over the same {count} problems:"] if differences else []
-        notes += [f"{name}: {_shown(gain)}, {verdict(gain)}" for name, gain in differences.items()]
-        means = {name: result.mean for name, result in self.policies.items()}
-        best = max(self._baselines, key=means.__getitem__, default=None)
-        gap = differences.get(f"grpo - {best}")
-        # A share says how far there is to go, so it means little once the baseline is beaten.
-        if best and means[best] > 0 and gap and verdict(gap) != "better":
-            share = means["grpo"] / means[best]
-            notes.append(f"grpo reaches {share:.0%} of the score of {best}, the best baseline.")
+        notes += [f"{name}: {with_interval(gain)}, {verdict(gain)}" for name, gain in differences]
+        if shares := self.shares:
+            (model, share), *others = shares[1].items()
+            notes.append(
+                f"{model} reaches {share:.0%} of the score of {shares[0]}, the best baseline."
+            )
+            if others:
+                listed = ", ".join(f"{name} {share:z.0%}" for name, share in others)
+                notes.append(f"The other baselines reach: {listed}.")
+        for name in self._baselines:
+            replies = {turn["reply"] for e in self.policies[name].episodes for turn in e["turns"]}
+            if len(replies) == 1:
+                notes.append(f"The baseline {name} always replies {shortened(*replies, 80)!r}.")
+        if len(self._models) > 1:
+            notes.append(self.changes().summary)
         return notes
 
+    def _aids(self) -> list[str]:
+        shown = [name for name in self.policies if name != "sft" or "grpo" not in self.policies]
+        return [
+            f"How {name} was trained: {' '.join(aids)}"
+            for name in shown
+            if (aids := self.policies[name].aids)
+        ]
+
+    def _passes(self) -> list[Sequence[Any]]:
+        if not (chances := self.pass_at_k):
+            return []
+        most = min(map(len, chances.values()))
+        ks = sorted({most, *(2**power for power in range(most.bit_length()))})
+        rows = [[name, *(f"{each[k]:.1%}" for k in ks)] for name, each in chances.items()]
+        note = "pass@k is the chance that at least one of k sampled replies earns a full mark."
+        return [[note], [["policy", *(f"pass@{k}" for k in ks)], *rows]]
+
+    def _confusions(self) -> list[Sequence[Any]]:
+        name = self._models[-1]
+        if not (found := self.policies[name].confusions):
+            return []
+        rows = [[c["expected"], c["given"], str(c["count"])] for c in found[:_CONFUSIONS]]
+        note = f"The labels that {name} confuses most ({len(rows)} of {len(found)} pairs):"
+        return [[note], [["expected", "replied", "problems"], *rows]]
+
+    def _blocks(self) -> list[Sequence[Any]]:
+        """Return what is shown, in order. Each block is a table, or lines of text."""
+        blocks = [self._table(), self._notes(), self._aids(), *self._passes(), *self._confusions()]
+        return [block for block in blocks if block]
+
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n".join([*lines, "", *self._notes()]).rstrip()
+        blocks = (b if isinstance(b[0], str) else aligned(b) for b in self._blocks())
+        return printable("\n\n".join("\n".join(lines) for lines in blocks))
 
     def _repr_html_(self) -> str:
-        template = "evaluation/templates/comparison.html"
-        return render(template, table=self._table(), notes=self._notes())
+        return printable(render("evaluation/templates/comparison.html", blocks=self._blocks()))
 
 
 def read_policies(saved: Mapping[str, Any]) -> dict[str, Evaluation]:
@@ -125,16 +226,35 @@ def read_policies(saved: Mapping[str, Any]) -> dict[str, Evaluation]:
     return {name: Evaluation.from_json(entry, best.get(name)) for name, entry in policies.items()}
 
 
+def saved_results(run: Run, split: str = "test") -> dict[str, Evaluation]:
+    """Read a run's results, with their episodes and the aids that each stage had."""
+    record, warm = run.record, reached(run.path, "sft")
+    return {
+        name: replace(
+            result,
+            episodes=run.episodes(name) if split == "test" else (),
+            aids=aids_of(record, warm, name == "grpo") if name in ("sft", "grpo") else (),
+        )
+        for name, result in read_policies(run.evaluations(split)).items()
+    }
+
+
 def compare(
     run: Run | str | os.PathLike[str] | None = None, /, **results: Evaluation
 ) -> Comparison:
     """Compare a run's evaluations, or evaluations given by name, or both."""
-    policies = {**(read_policies(existing(run).evaluations()) if run else {}), **results}
+    policies = {**(saved_results(existing(run)) if run else {}), **results}
     if not policies:
         raise KitError("There is nothing to compare yet. Call kit.evaluate first.")
+    if len({result.score_name for result in policies.values()}) > 1:
+        told = ", ".join(f"{name} by {result.score_name}" for name, result in policies.items())
+        raise KitError(
+            f"These weren't scored in the same way: {told}. Evaluate each on the same problems, "
+            "with the same rewards."
+        )
     if len({result.problems for result in policies.values()}) > 1:
         raise KitError(
             f"{', '.join(policies)} weren't all evaluated on the same problems, so they can't be "
-            "paired. Evaluate each with the same task and settings."
+            "paired. Evaluate each with the same task, rewards and settings."
         )
     return Comparison(policies)

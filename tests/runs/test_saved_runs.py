@@ -48,8 +48,10 @@ def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path
     code, output = command("train", *arguments.split())
     assert code == 0 and "after step 2 of 3" in output
     assert run.metrics()[:-1] == before and run.record.changes == []
-    assert run.evaluations()["policies"]["base"]["scores"] == evaluated["base"]["scores"]
-    assert ("evaluated again" in output) == (name == "game")  # format 1 hashed its bytecode
+    if name == "data":  # it was scored by accuracy, although it trained on a reward of its own
+        assert "The score was accuracy and is now reward (varied)" in output
+    else:
+        assert run.evaluations()["policies"]["base"]["scores"] == evaluated["base"]["scores"]
     assert checkpoints.state_of(stages.weights_of(run.path, "grpo"))["step"] == 3
 
 

@@ -1,0 +1,34 @@
+"""The help that a run's result had, beyond its rewards."""
+
+from __future__ import annotations
+
+from kit.runs.record import RunRecord
+
+_WARM_STARTS = {
+    "expert": "The warm start taught true replies, from the data or from the task's expert.",
+    "format": "The warm start taught the format of replies, with no true ones.",
+}
+
+
+def aids_of(record: RunRecord, warm_started: bool, grpo: bool = True) -> list[str]:
+    """Name each aid in a sentence. Without `grpo`, name only those of the warm start."""
+    config = record.config
+    aids = [_WARM_STARTS[config.demonstrations]] if warm_started else []
+    if not grpo:
+        return aids
+    aids += record.aids
+    aids += [f"It learned from the teacher {t.source} ({t.mode})." for t in record.teachers]
+    changed = [
+        f"The {subject} changed after step {change.step}."
+        for change in record.changes
+        for start, subject in (("exploration", "exploration setting"), ("teacher", "teachers"))
+        if any(line.startswith(start) for line in change.changes)
+    ]
+    if config.exploration == "on":
+        steps = "Any later steps ran" if record.aids else "GRPO ran"
+        aids.append(f"{steps} with the exploration rule.")
+    elif record.aids or record.teachers or changed:
+        aids.append("The exploration rule is off.")
+    else:
+        aids.append("It is textbook GRPO, with no exploration rule.")
+    return aids + changed

@@ -1,0 +1,42 @@
+"""Finds the rewards that a run was given, for an evaluation that isn't given any."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from kit.evaluation.scoring import Scoring
+from kit.rewards.scoring import RewardError
+from kit.runs.folder import Run
+from kit.types import Reward, Task
+
+# A function from a notebook's cell can't be saved in the run, so this process keeps it.
+_given: dict[tuple[Path, str], Sequence[Reward] | None] = {}
+
+
+def _key(run: Run) -> tuple[Path, str]:
+    return run.path.resolve(), run.record.id
+
+
+@contextmanager
+def naming(run: Run, task: Task, rewards: Sequence[Reward]) -> Iterator[None]:
+    """Make these the rewards of the run's later evaluations, unless they turn out to be broken."""
+    # Rewards that come with a task aren't kept, as it may be edited and loaded again.
+    scoring = Scoring(task, rewards)
+    is_new = scoring.replaces and scoring.rewards != Scoring(task).rewards
+    _given[_key(run)] = rewards if is_new else None
+    try:
+        yield
+    except RewardError:
+        _given.pop(_key(run), None)
+        raise
+
+
+def recorded_rewards(run: Run, task: Task | None = None) -> Sequence[Reward] | None:
+    """Return the rewards last given for a run in this process, to `load_task`, or with --reward."""
+    if rewards := _given.get(_key(run)):
+        return rewards
+    if task and task.replaced_rewards is not None:
+        return task.rewards
+    return None

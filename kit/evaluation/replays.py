@@ -1,0 +1,59 @@
+"""Held-out episodes as they are saved, and which labels their replies confuse."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from kit.rewards.answers import gold
+from kit.rewards.extract import as_text, final_answer, normalise
+from kit.rollout import State, pictures_of, text_of
+from kit.types import Episode, Task
+
+IN_FULL = 12  # Later episodes keep every reply, but not the bulk that replaying them would give.
+NO_LABEL = "(no label)"
+
+Replay = dict[str, Any]
+
+
+def replay_of(task: Task, episode: Episode, score: float, in_full: bool) -> Replay:
+    problem, first = episode.problem, episode.turns[0]
+    pictures: list[str | None] = [None] * (len(episode.turns) + 1)
+    if in_full:
+        pictures = pictures_of(task, State(problem), episode.turns)
+    turns = [
+        {
+            "prompt": text_of(turn.prompt) if in_full or turn is first else "",
+            "reply": turn.reply.text,
+            "reward": turn.step.reward,
+            "truncated": turn.reply.truncated,
+            "info": turn.step.info if in_full else {},
+            "picture": picture,
+        }
+        for turn, picture in zip(episode.turns, pictures[1:], strict=True)
+    ]
+    asked = [message["content"] for message in first.prompt if message["role"] == "user"]
+    answer = problem.data.get("answer")
+    return {
+        "index": problem.index,
+        "level": problem.level,
+        "score": score,
+        "question": asked[-1] if asked and "prompt" in problem.data else None,
+        "answer": None if answer is None else as_text(answer),
+        "picture": pictures[0],
+        "turns": turns,
+    }
+
+
+def confusions(labels: Sequence[str], failures: Sequence[Episode]) -> list[dict[str, Any]]:
+    """Count how often each label was taken for another, with the commonest mistake first."""
+    known = {normalise(label): label for label in labels}
+    counts: Counter[tuple[str, str]] = Counter()
+    for episode in failures if known else ():
+        expected = known.get(normalise(answer := gold(episode.problem.data.get("answer"))), answer)
+        found = final_answer(episode.turns[-1].reply.text)
+        given = known.get(normalise(found[0]), NO_LABEL) if found else NO_LABEL
+        if expected and given != expected:
+            counts[expected, given] += 1
+    return [{"expected": a, "given": b, "count": count} for (a, b), count in counts.most_common()]

@@ -1,0 +1,113 @@
+import itertools
+import random
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+import kit
+from kit.config import Config
+from kit.evaluation.aids import aids_of
+from kit.evaluation.measure import measure, plan_of
+from kit.evaluation.replays import IN_FULL
+from kit.evaluation.results import Evaluation
+from kit.runs.record import Change, RunRecord, TeacherRecord
+from kit.types import KitError, Scripted
+
+SAVED = Path(__file__).parents[1] / "runs" / "saved"
+LABELS = ("card", "cash", "fees")
+TASK = kit.load_task([{"question": f"Ticket {n}", "answer": LABELS[n % 3]} for n in range(150)])
+TASK.labels = LABELS
+ANSWERS = [problem.data["answer"] for problem in plan_of(TASK, Config()).problems(TASK)]
+
+
+def replying(**replies):
+    return kit.evaluate(Scripted(lambda env, rng: replies[env.problem.data["answer"]]), TASK)
+
+
+def test_fixed_and_broken_problems_show_both_replies_as_text():
+    before = replying(card="<b>no</b>\x1b[2J\ud83d", cash="cash", fees="fees")
+    comparison = kit.compare(base=before, grpo=replying(card="card", cash="fees", fees="fees"))
+    changes = comparison.changes(limit=1)
+    assert [c.number for c in changes.fixed] == [n for n, a in enumerate(ANSWERS, 1) if a == "card"]
+    assert {(c.answer, c.before, c.after) for c in changes.broke} == {("cash", "cash", "fees")}
+    assert f"fixed {ANSWERS.count('card')} and broke {ANSWERS.count('cash')}" in repr(comparison)
+    (line,) = [line for line in repr(changes).splitlines() if "<b>no</b>" in line]
+    assert line.split() == ["<b>no</b>?[2J?", "|", "card"]
+    assert "&lt;b&gt;no" in changes._repr_html_() and changes.fixed[0].question in repr(changes)
+    with pytest.raises(KitError, match="base, grpo"):
+        comparison.changes("sft")
+
+
+def test_confused_labels_are_counted():
+    result = replying(card="Cash.", cash="cash", fees="I can't say")
+    assert {(c["expected"], c["given"]): c["count"] for c in result.confusions} == {
+        ("card", "cash"): ANSWERS.count("card"),
+        ("fees", "(no label)"): ANSWERS.count("fees"),
+    }
+    shown = repr(kit.compare(grpo=result, commonest=replying(**dict.fromkeys(LABELS, "cash"))))
+    assert "commonest always replies 'cash'" in shown
+    assert ["card", "cash", str(ANSWERS.count("card"))] in map(str.split, shown.splitlines())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass(seed):
+    rng = random.Random(seed)
+    samples = [[rng.random() < 0.3 for _ in range(6)] for _ in range(5)]
+    result = Evaluation([0] * 5, n=6, passes=[sum(some) for some in samples])
+    for k, chance in result.pass_at_k.items():
+        shares = [fmean(map(any, itertools.combinations(some, k))) for some in samples]
+        assert chance == pytest.approx(fmean(shares))
+    assert list(result.pass_at_k) == [1, 2, 3, 4, 5, 6]
+
+
+def test_pass_at_k_of_a_guesser_is_what_chance_gives():
+    guesser, plan = Scripted(lambda env, rng: rng.choice(LABELS)), plan_of(TASK, Config())
+    sampled = measure(guesser, TASK, plan, n=16)
+    assert sampled.pass_at_k[1] == pytest.approx(1 / 3, abs=0.07)
+    assert sampled.pass_at_k[4] == pytest.approx(1 - (2 / 3) ** 4, abs=0.07)
+    single = measure(guesser, TASK, plan)
+    assert not single.pass_at_k
+    assert "pass@16" in repr(kit.compare(grpo=replace(single, best_of=sampled)))
+
+
+def test_every_reply_is_kept_and_only_the_first_episodes_have_pictures():
+    task = kit.load_task("layout")
+    episodes = kit.evaluate(task.baselines()["nothing"], task).episodes
+    assert [episode["turns"][0]["reply"] for episode in episodes] == ["finalize"] * 64
+    assert [bool(e["picture"]) for e in episodes] == [i < IN_FULL for i in range(64)]
+
+
+def test_the_other_baselines_shares_stand_beside_the_models():
+    means = {"grpo": 0.45, "weak": 0.1, "search": 0.5, "rule": 0.4}
+    comparison = kit.compare(**{name: Evaluation([mean] * 3) for name, mean in means.items()})
+    assert comparison.shares == ("search", pytest.approx({"grpo": 0.9, "rule": 0.8, "weak": 0.2}))
+    assert "rule 80%, weak 20%" in repr(comparison)
+
+
+def test_every_aid_is_named():
+    plain = RunRecord(config=Config(exploration="off"))
+    assert aids_of(plain, False) == ["It is textbook GRPO, with no exploration rule."]
+    aided = RunRecord(
+        config=Config(exploration="on", demonstrations="expert"),
+        teachers=[TeacherRecord(source="runs/small")],
+        aids=["It had a hint."],
+    )
+    told = " ".join(aids_of(aided, True))
+    assert all(aid in told for aid in ("true replies", "runs/small", "a hint", "with the explor"))
+    assert "textbook" not in told and len(aids_of(aided, True, grpo=False)) == 1
+    switched = Change(step=9, changes=["exploration was 'on' and is now 'off'"])
+    told = " ".join(aids_of(plain.model_copy(update={"changes": [switched]}), False))
+    assert "changed after step 9" in told and "textbook" not in told
+
+
+def test_a_run_that_saved_few_replies_still_shows_its_changes():
+    old = kit.compare(SAVED / "format-1" / "data")
+    assert "How grpo was trained" in repr(old) and "textbook GRPO" in repr(old)
+    base = replace(old.policies["base"], scores=[0, 0, 0])
+    changes = kit.compare(base=base, grpo=replace(base, scores=[1, 0, 1])).changes()
+    assert [c.after for c in changes.fixed] == [
+        base.episodes[0]["turns"][0]["reply"],
+        "(not saved)",
+    ]
