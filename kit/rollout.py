@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +20,9 @@ from kit.types import (
     Sampling,
     Step,
     Task,
+    TooLong,
     Turn,
+    continued,
     seed_of,
 )
 
@@ -64,8 +67,7 @@ def next_query(task: Task, env: Env, turns: Sequence[Turn], seed: int) -> Query:
     if task.credit == "state" or not turns:
         return Query(messages_of(env), seed, env)
     last = turns[-1]
-    said = {"role": "assistant", "content": last.reply.text}
-    return Query([*last.prompt, said, *messages_of(env)], seed, env, last.reply)
+    return Query(continued(last.prompt, last.reply.text, messages_of(env)), seed, env, last.reply)
 
 
 def take_turn(env: Env, query: Query, reply: Reply) -> Turn:
@@ -115,22 +117,42 @@ def play(
                 for i, game in live.items()
             }
             keys = {i: repr(query.messages) if repeats else "" for i, query in queries.items()}
-            new = [query for i, query in queries.items() if keys[i] not in live[i].answered]
-            drawn = iter(policy.sample(new, n, sampling) if new else ())
+            new = {i: query for i, query in queries.items() if keys[i] not in live[i].answered}
+            drawn = _sample(policy, new, n, sampling)
             for i, query in queries.items():
                 game = live[i]
                 known = game.answered.get(keys[i])
-                replies = [known] * n if known else next(drawn)
-                reply = choose(game.state(), query.messages, replies) if choose else replies[0]
-                if repeats and reply.ids:
-                    game.answered[keys[i]] = reply
-                game.turns.append(take_turn(game.env, query, reply))
-                if game.turns[-1].step.done or turn == task.max_turns - 1:
+                if replies := [known] * n if known else drawn.get(i):
+                    reply = choose(game.state(), query.messages, replies) if choose else replies[0]
+                    if repeats and reply.ids:
+                        game.answered[keys[i]] = reply
+                    game.turns.append(take_turn(game.env, query, reply))
+                if not replies or game.turns[-1].step.done or turn == task.max_turns - 1:
                     del live[i]
                     finished()
             if not live:
                 break
     return [Episode(game.problem, tuple(game.turns)) for game in games]
+
+
+def _sample(
+    policy: Policy, queries: dict[int, Query], n: int, sampling: Sampling
+) -> dict[int, list[Reply]]:
+    """Return replies to the queries, less the conversations that have outgrown the model."""
+    while queries:
+        try:
+            return dict(zip(queries, policy.sample([*queries.values()], n, sampling), strict=True))
+        except TooLong as error:
+            fitting = {i: query for i, query in queries.items() if query is not error.query}
+            if not (error.query and error.query.previous and len(fitting) < len(queries)):
+                raise
+            queries = fitting
+        warnings.warn(
+            "A conversation outgrew the model's max_length, so its episode ended early. Raise "
+            "max_length in kit.load_model, or shorten the replies or what the model is sent.",
+            stacklevel=1,
+        )
+    return {}
 
 
 def try_reply(task: Task, state: State, prompt: list[Message], reply: Reply) -> Episode:

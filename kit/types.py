@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-Message = dict[str, str]
+# A chat message. Besides its `role` and the text of its `content`, it may have `tool_calls`, or the
+# `tools` that the conversation offers.
+Message = dict[str, Any]
 
 SPLITS = ("train", "validation", "test")
 
@@ -23,6 +25,14 @@ class KitError(Exception):
     def _render_traceback_(self) -> list[str]:
         """A notebook shows this in place of a traceback through the kit."""
         return [f"{type(self).__name__}: {self}"]
+
+
+class TooLong(KitError):
+    """A prompt and its reply don't fit the model. `query` asked for them, if that is known."""
+
+    def __init__(self, message: str, query: Query | None = None) -> None:
+        super().__init__(message)
+        self.query = query
 
 
 def seed_of(*parts: object) -> int:
@@ -42,6 +52,18 @@ def with_system(prompt: str | Sequence[Message], system: str) -> list[Message]:
         return messages
     own = [message["content"] for message in messages[:1] if message["role"] == "system"]
     return [{"role": "system", "content": "\n\n".join([system, *own])}, *messages[len(own) :]]
+
+
+def split_prefill(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
+    """Take a prefill off a prompt: a last message of the assistant's, which begins the reply."""
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+        return messages[:-1], messages[-1]["content"]
+    return messages, ""
+
+
+def continued(prompt: Sequence[Message], reply: str, more: Sequence[Message]) -> list[Message]:
+    """Return a conversation after a whole reply and the messages that answer it."""
+    return [*split_prefill(prompt)[0], {"role": "assistant", "content": reply}, *more]
 
 
 @dataclass(frozen=True)

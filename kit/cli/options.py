@@ -17,6 +17,9 @@ Answer = Annotated[str | None, Option(help="For data: the answer's column.")]
 Rewards = Annotated[
     list[str] | None, Option(help="FILE.py:FUNCTION, in place of the task's rewards. Repeatable.")
 ]
+Tools = Annotated[
+    list[str] | None, Option(help="FILE.py:FUNCTION, which the model may call. Repeatable.")
+]
 
 Backend = Annotated[
     Literal["unsloth", "transformers"] | None,
@@ -27,6 +30,10 @@ Precision = Annotated[
 ]
 LoadIn4bit = Annotated[bool | None, Option(help="Default: when memory needs it.")]
 LoraRank = Annotated[int | None, Option(min=1, help="The size of the adapter. Default: 16")]
+Thinking = Annotated[bool | None, Option(help="The chat template's switch. Default: off")]
+ChatTemplate = Annotated[
+    str | None, Option(help="For a base model: a template's file, or a model to take it from.")
+]
 OnChange = Annotated[
     Literal["ask", "continue", "restart"], Option(help="What to do if the run was different.")
 ]

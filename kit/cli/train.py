@@ -12,6 +12,7 @@ from typer import Option
 from kit.cli.options import (
     Answer,
     Backend,
+    ChatTemplate,
     Json,
     LoadIn4bit,
     LoraRank,
@@ -19,6 +20,8 @@ from kit.cli.options import (
     Precision,
     Prompt,
     Rewards,
+    Thinking,
+    Tools,
     given,
     load_rewards,
     progress_output,
@@ -51,11 +54,17 @@ def train(
     model: Annotated[
         str | None, Option(help="A Hub name or a folder. Give it again if it moved.")
     ] = None,
+    adapter: Annotated[
+        str | None, Option(help="Your own PEFT adapter, to train on from its weights.")
+    ] = None,
     backend: Backend = None,
     load_in_4bit: LoadIn4bit = None,
     precision: Precision = None,
     lora_rank: LoraRank = None,
+    thinking: Thinking = None,
+    chat_template: ChatTemplate = None,
     reward: Rewards = None,
+    tool: Tools = None,
     teacher: Annotated[
         list[str] | None,
         Option(help="A run, adapter or model, as in RUN,mode=shift,weight=0.5. Repeatable."),
@@ -83,12 +92,13 @@ def train(
     run = Run(out, on_change=on_change, **given(**settings))
     saved = run.record
     source = task or (saved.task.source.source if saved.task.source else "")
+    options = saved.task.source.options if saved.task.source else {}
     with progress_output(as_json):
-        if reward or ".py:" in source:
+        if reward or tool or ".py:" in source or "tools" in options:
             # A user's file may import transformers, and Unsloth must be imported first.
             choose(backend or saved.environment.backend or None)
         api.train(
-            task_for(run, task, **given(prompt=prompt, answer=answer)),
+            task_for(run, task, **given(prompt=prompt, answer=answer, tools=tool or None)),
             run,
             rewards=load_rewards(reward),
             teachers=teachers,
@@ -97,6 +107,9 @@ def train(
             load_in_4bit=load_in_4bit,
             precision=precision,
             lora_rank=lora_rank,
+            thinking=thinking,
+            chat_template=chat_template,
+            adapter=adapter,
         )
     if ranks.index() > 0:
         return

@@ -39,6 +39,10 @@ def describe(
             load_in_4bit=loaded.load_in_4bit,
             max_length=loaded.max_length,
             fingerprint=_fingerprint(Path(loaded.name)),
+            thinking=loaded.thinking,
+            chat_template=loaded.chat_template,
+            adapter=loaded.adapter,
+            adapter_fingerprint=loaded.adapter_fingerprint,
         ),
         "task": TaskRecord(
             name=task.name,

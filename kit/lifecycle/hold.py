@@ -148,6 +148,7 @@ def _register(held: Held, teachers: Sequence[Any] | None, trains: bool) -> None:
     if teachers is not None:
         parts["teachers"] = [TeacherRecord.model_validate(teacher) for teacher in teachers]
     register(run, **parts)
+    held.policy.save_start(run)
 
     now = run.record
     if now.id == saved.id and stages.latest(run.path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,19 +19,31 @@ from kit.types import KitError
 
 Weights = Mapping[str, Tensor]
 
+_NOT_SAVED = re.compile(r"(?<=magnitude_vector)\.default\.weight|\.default\b")
+
 
 def parameters(model: Any) -> dict[str, Tensor]:
     """Return the adapter's parameters under the names that PEFT saves them by."""
     named = model.named_parameters()
-    return {name.replace(".default.", "."): p for name, p in named if ".lora_" in name}
+    return {_NOT_SAVED.sub("", name): p for name, p in named if ".lora_" in name}
 
 
 def snapshot(model: Any) -> Weights:
     return {name: p.detach().to("cpu", copy=True) for name, p in parameters(model).items()}
 
 
+def own(model: Any) -> Weights:
+    """Return all that was in the user's own adapter, if the model was loaded with one."""
+    return getattr(model, "own_weights", {})
+
+
 def fresh(model: Any, seed: int) -> Weights:
-    """Return PEFT's usual start, which leaves the base model as it is, drawn from `seed`."""
+    """Return what training starts from: the user's own adapter, or else PEFT's usual start.
+
+    That is drawn from `seed`, and leaves the base model as it is.
+    """
+    if given := own(model):
+        return {name: given[name].float() for name in parameters(model)}
     generator = torch.Generator().manual_seed(seed)
     return {
         name: (torch.rand(p.shape, generator=generator) * 2 - 1) / p.shape[1] ** 0.5
@@ -39,26 +53,38 @@ def fresh(model: Any, seed: int) -> Weights:
     }
 
 
+def switched_off(model: Any) -> Weights:
+    """Return weights with which LoRA adds nothing to the base model."""
+    return {n: w if "magnitude" in n else w * 0 for n, w in snapshot(model).items()}
+
+
+def fingerprint(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for _, weight in sorted(weights.items()):
+        digest.update(weight.float().numpy().tobytes())
+    return digest.hexdigest()[:16] if weights else ""
+
+
 @torch.no_grad()
 def assign(model: Any, weights: Weights) -> None:
-    own = parameters(model)
-    if {n: p.shape for n, p in own.items()} != {n: w.shape for n, w in weights.items()}:
+    present = parameters(model)
+    if {n: p.shape for n, p in present.items()} != {n: w.shape for n, w in weights.items()}:
         raise KitError(
             "That adapter doesn't fit this model. Load the model and lora_rank named in run.json."
         )
-    for name, parameter in own.items():
+    for name, parameter in present.items():
         parameter.copy_(weights[name])
 
 
 @contextmanager
 def swapped(model: Any, weights: Weights) -> Iterator[None]:
     """Put other adapter weights in place for a while."""
-    own = snapshot(model)
+    before = snapshot(model)
     try:
         assign(model, weights)
         yield
     finally:
-        assign(model, own)
+        assign(model, before)
 
 
 def check_only_adapter_trains(model: Any) -> None:
@@ -73,7 +99,8 @@ def check_only_adapter_trains(model: Any) -> None:
 
 
 def read(folder: Path) -> Weights:
-    return safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    saved = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    return {name: weight for name, weight in saved.items() if ".lora_" in name}
 
 
 def files(model: Any, base_name: str) -> dict[str, bytes]:
@@ -87,5 +114,5 @@ def files(model: Any, base_name: str) -> dict[str, bytes]:
     config |= {"base_model_name_or_path": base_name, "inference_mode": True, "auto_mapping": None}
     return {
         "adapter_config.json": json.dumps(config, indent=1, default=sorted).encode(),
-        WEIGHTS: safetensors.torch.save(dict(weights), metadata={"format": "pt"}),
+        WEIGHTS: safetensors.torch.save({**own(model), **weights}, metadata={"format": "pt"}),
     }

@@ -30,13 +30,16 @@ def build_policy(model: Any, tokenizer: Any, loaded: Loaded) -> LoraPolicy:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     ends = model.generation_config.eos_token_id
     stop = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-    chat = Chat(tokenizer, stop)
+    loaded = replace(loaded, adapter_fingerprint=adapter.fingerprint(adapter.own(model)))
+    chat = Chat(tokenizer, stop, loaded.thinking)
+    if loaded.chat_template:  # so that an export of a base model stops where a turn ends
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(chat.end)
 
     # Merging keeps an fp32 copy of the layers' weights, and on some CPUs a packed one too.
     copies = 8 * model.num_parameters(exclude_embeddings=True)
     merge = not loaded.load_in_4bit and loaded.hardware.can_spare(copies)
     plain = PlainEngine(model, DTYPES[loaded.precision], tokenizer.pad_token_id)
-    tested = families.obstacle(model.config) or _tested(model, chat, plain, loaded, merge)
+    tested = families.obstacle(model) or _tested(model, chat, plain, loaded, merge)
     engine = tested if isinstance(tested, Engine) else plain
     if engine is plain:
         selftest.measure(model, chat, plain, plain)

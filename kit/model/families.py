@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,14 +33,20 @@ FAMILIES = {
 }
 
 
-def obstacle(config: Any) -> str | None:
-    """Say why the engine can't serve a model, if it can't."""
+def obstacle(model: Any) -> str | None:
+    """Say why the engine can't serve a model with its adapter, if it can't."""
+    config = model.config
     if config.model_type not in FAMILIES:
         return f"the fast path doesn't know the architecture `{config.model_type}`"
     if any(kind in str(config.rope_parameters) for kind in ("dynamic", "longrope")):
         return "this model's positions depend on the sequence length"
     if getattr(config, "use_bidirectional_attention", False):
         return "this model's attention isn't causal"
+    for name, _ in model.named_parameters():
+        if "lora_magnitude" in name:
+            return "the fast path doesn't compute DoRA"
+        if ".lora_" in name and not re.search(r"_proj\.lora_[AB]\.default\.weight$", name):
+            return f"the fast path doesn't compute the adapter's {name}"
     return None
 
 

@@ -44,7 +44,15 @@ def prepared(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
 
 
 def _lora(layer: Any) -> tuple[Tensor, Tensor, float]:
+    """Return A, B and their scale. A layer that the adapter leaves alone has those of rank 0."""
+    if not hasattr(layer, "lora_A"):
+        empty = torch.zeros(0, device=layer.weight.device)
+        return empty.view(0, layer.in_features), empty.view(layer.out_features, 0), 0.0
     return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+
+
+def _frozen(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
 
 
 class Projection:
@@ -59,7 +67,7 @@ class Projection:
         for layer in self.layers:
             a, b, scale = _lora(layer)
             low = x @ a.to(self.dtype).T
-            outputs.append(torch.addmm(layer.base_layer(x), low, b.to(self.dtype).T, alpha=scale))
+            outputs.append(torch.addmm(_frozen(layer)(x), low, b.to(self.dtype).T, alpha=scale))
         y = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
         return y if residual is None else residual + y
 
@@ -74,15 +82,17 @@ class Merged:
     def __init__(self, projection: Projection) -> None:
         self.gain = projection.gain
         self.a_parts, self.b_parts, scales = zip(*map(_lora, projection.layers), strict=True)
-        self.scale: float = scales[0]
-        self.a = torch.cat(self.a_parts) * (self.scale * (1 if self.gain is None else self.gain))
+        self.ranks = [len(a) for a in self.a_parts]
+        rows = [a.new_full((len(a), 1), s) for a, s in zip(self.a_parts, scales, strict=True)]
+        self.scale = torch.cat(rows) * (1 if self.gain is None else self.gain)
+        self.a = torch.cat(self.a_parts) * self.scale
         self.b = torch.block_diag(*self.b_parts)
-        frozen = torch.cat([layer.base_layer.weight for layer in projection.layers]).float()
+        frozen = torch.cat([_frozen(layer).weight for layer in projection.layers]).float()
         self.weight = (frozen if self.gain is None else frozen.mul_(self.gain)).addmm_(
             self.b, self.a
         )
         self._linear = prepared(self.weight)
-        biases = [layer.base_layer.bias for layer in projection.layers]
+        biases = [_frozen(layer).bias for layer in projection.layers]
         self.bias = None if biases[0] is None else torch.cat(biases).float()
 
     def __call__(
@@ -118,10 +128,11 @@ class _MergedProduct(torch.autograd.Function):
         grad_x = linear(grad_output, merged.weight.T) if ctx.needs_input_grad[1] else None
         grad_residual = grad_output if ctx.needs_input_grad[2] else None
 
-        rank = len(merged.a_parts[0])
-        grad_a = linear(linear(grad_output, merged.b.T).T, x.T)
-        grad_a *= merged.scale * (1 if merged.gain is None else merged.gain)
+        ranks = merged.ranks
+        if not any(ranks):
+            return None, grad_x, grad_residual, None, *[None] * (2 * len(ranks))
+        grad_a = linear(linear(grad_output, merged.b.T).T, x.T).mul_(merged.scale)
         grad_b = linear(linear(x, merged.a).T, grad_output.T).T
         blocks = grad_b.split([len(b) for b in merged.b_parts])
-        grad_bs = (block[:, i * rank : (i + 1) * rank] for i, block in enumerate(blocks))
-        return None, grad_x, grad_residual, None, *grad_a.split(rank), *grad_bs
+        grad_bs = (block.split(ranks, dim=1)[i] for i, block in enumerate(blocks))
+        return None, grad_x, grad_residual, None, *grad_a.split(ranks), *grad_bs

@@ -5,26 +5,27 @@ from __future__ import annotations
 import gc
 import io
 import os
-from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
+from kit.display import waiting
 from kit.hardware import Hardware, Precision, detect
 from kit.model import backend as backends
-from kit.runs import changes, stages
+from kit.model.cache import cache_first, resolved
+from kit.runs import changes, checkpoints, stages
 from kit.runs.folder import Run
-from kit.secrets import hub_token
 from kit.types import KitError
 
 if TYPE_CHECKING:
     from kit.model.policy import Loaded, LoraPolicy
 
-T = TypeVar("T")
-
+_RANK = 16
 _MAX_LENGTH = 4096
+_SECONDS_EACH = 3e-8  # a rough time to download and load a parameter
+_OF_ONE_MODEL = ("max_length", "thinking", "chat_template", "adapter")
 _LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -34,43 +35,86 @@ def load_model(
     backend: str | None = None,
     load_in_4bit: bool | None = None,
     precision: str | None = None,
-    lora_rank: int = 16,
+    lora_rank: int = _RANK,
     lora_alpha: int = 32,
     max_length: int = _MAX_LENGTH,
+    thinking: bool | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> LoraPolicy:
     """Load a chat model, by Hub name or from a folder, with a new LoRA adapter.
 
-    A run, or its folder, gives that run's model with the weights of its latest stage. What is left
-    as None follows the machine. `max_length` bounds a prompt and its reply together.
+    A run, or its folder, gives that run's model with the weights of its latest stage. A PEFT
+    adapter, as `name` or as `adapter`, is trained on from its own weights. What is left as None
+    follows the machine. `max_length` bounds a prompt and its reply together. `thinking` is the chat
+    template's switch, and `chat_template` is Jinja text, its file, or a model that has it.
     """
     if name and Path(name, "run.json").is_file():
+        if adapter:
+            raise KitError(f"{name} is a run, which has its adapter already. Leave out `adapter`.")
+        how = {"backend": backend, "precision": precision, "thinking": thinking}
         limit = None if max_length == _MAX_LENGTH else max_length
-        return _trained(Run(name), backend=backend, precision=precision, max_length=limit)
+        return _trained(Run(name), **how, max_length=limit, chat_template=chat_template)
     if precision and precision not in get_args(Precision):
         raise KitError(f"There is no precision {precision!r}. Use fp32, fp16 or bf16.")
     if lora_rank < 1:
         raise KitError(f"lora_rank is {lora_rank}, but it must be at least 1.")
-    backend = backends.choose(backend)
-    from kit.model.build import build_policy
-    from kit.model.policy import Loaded
-    from kit.model.sample import NotFinite
+    if thinking not in (None, True, False):
+        raise KitError(f"thinking is {thinking!r}, but it must be True or False.")
+    with waiting("Importing the training libraries", seconds=20):
+        backend = backends.choose(backend)
+        from kit.model import own_adapter
+        from kit.model.build import build_policy
+        from kit.model.policy import Loaded
+        from kit.model.sample import NotFinite
+        from kit.model.template import Template
 
-    hardware = detect()
-    name = resolved(name or hardware.default_model)
-    config, _ = inspect_model(name)
+    hardware, name, adapter = detect(), name and resolved(name), adapter and resolved(adapter)
+    if name and not adapter and own_adapter.is_adapter(name):
+        name, adapter = None, name
+    folder = own_adapter.folder_of(adapter) if adapter else None
+    if folder:
+        own = own_adapter.config_of(folder)
+        name = name or own_adapter.base_of(own, adapter)
+        if lora_rank not in (_RANK, own.r):
+            print(f"The adapter keeps its own rank, {own.r}, so lora_rank={lora_rank} isn't used.")
+    name = name or resolved(hardware.default_model)
+    config, words = inspect_model(name)
+    has_words = folder and (folder / "tokenizer_config.json").exists()
+    own_words = inspect_model(name, str(folder))[1] if has_words else None
+    template = _template_text(chat_template) if chat_template else ""
+    words.chat_template = template or getattr(own_words, "chat_template", "") or words.chat_template
+    if not words.chat_template:
+        raise KitError(
+            f"{name} has no chat template, so it can't be prompted. Use its instruction-tuned "
+            "version (often named -Instruct), or pass chat_template= (--chat-template) with a "
+            "template's file, or the name of a model to take it from."
+        )
+    Template(words, bool(thinking))  # refuses a wrong choice before the download
+
+    parameters = _parameters(config)
     loaded = Loaded(
         name,
         backend,
         precision or hardware.precision,
-        _needs_4bit(config, hardware) if load_in_4bit is None else load_in_4bit,
+        _needs_4bit(config, parameters, hardware) if load_in_4bit is None else load_in_4bit,
         hardware,
         min(max_length, getattr(config, "max_position_embeddings", max_length)),
+        thinking=bool(thinking),
+        chat_template=template,
+        adapter=adapter or "",
     )
-    lora = {"r": lora_rank, "lora_alpha": lora_alpha, "lora_dropout": 0.0}
+    lora = None if folder else {"r": lora_rank, "lora_alpha": lora_alpha, "lora_dropout": 0.0}
     loader = _with_unsloth if backend == "unsloth" else _with_transformers
 
     def load(how: Loaded) -> LoraPolicy:
-        return build_policy(*cache_first(name, partial(loader, how, lora)), how)
+        with waiting(f"Loading {Path(name).name}", seconds=10 + parameters * _SECONDS_EACH):
+            model, tokenizer = cache_first(name, partial(loader, how, lora))
+            if folder:
+                model, tokenizer = own_adapter.attach(model, folder), own_words or tokenizer
+            if folder or template:
+                tokenizer.chat_template = words.chat_template
+            return build_policy(model, tokenizer, how)
 
     if loaded.precision == "fp16":
         with suppress(NotFinite):
@@ -89,20 +133,28 @@ def load_as_before(run: Run, name: str | None = None, **loading: Any) -> LoraPol
             f"{name} is a run, and a new run starts from a whole model. Pass it as --teacher, or "
             f"make it a model with `python -m kit publish {name} --merged`."
         )
+    if name and resolved(name) == saved.adapter:
+        name = None
     if not name and changes.is_lost(saved):
         raise KitError(
             f"The run's model was in {saved.name}, which is gone. Give its new place with --model."
         )
-    kept = saved.model_dump(exclude={"name", "fingerprint"}) if saved.name else {}
-    if name and name != saved.name and not changes.is_lost(saved):
-        kept.pop("max_length", None)  # it may have been the old model's own limit
+    kept = saved.options() if saved.name else {}
+    if name and resolved(name) != saved.name and not changes.is_lost(saved):
+        kept = {key: value for key, value in kept.items() if key not in _OF_ONE_MODEL}
+    start = stages.base_folder(run.path)  # a copy of the user's adapter, which may have changed
+    if has_copy := "adapter" in kept and checkpoints.damage(start) is None:
+        kept["adapter"] = start
     if before.backend:
         kept["backend"] = before.backend
     # Half precision gives way on a machine that lacks it, as when a job's run comes to a T4.
     if before.precision in detect().precisions:
         kept["precision"] = before.precision
     given = {key: value for key, value in loading.items() if value is not None}
-    return load_model(name or saved.name or None, **kept | given)
+    policy = load_model(name or saved.name or None, **kept | given)
+    if has_copy and "adapter" not in given:
+        policy.loaded = replace(policy.loaded, adapter=saved.adapter)
+    return policy
 
 
 def _trained(run: Run, **loading: Any) -> LoraPolicy:
@@ -111,44 +163,18 @@ def _trained(run: Run, **loading: Any) -> LoraPolicy:
 
     if stage := stages.latest(run.path):
         adapter.assign(policy.model, adapter.read(stages.weights_of(run.path, stage)))
+    policy.follow(run)
     return policy
 
 
-def resolved(name: str | os.PathLike[str]) -> str:
-    """Return a folder's whole path, or a Hub name as it is."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
-
-
-def cache_first(name: str, load: Callable[..., T]) -> T:
-    """Ask the Hub only if the cache lacks a file, as a bad connection can stall for minutes."""
-    from huggingface_hub import constants
-
-    if Path(name).is_dir():
-        return load()
-    # Transformers doesn't pass `local_files_only` to all its look-ups, but each heeds this.
-    offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        with suppress(OSError, RuntimeError, ValueError, KitError):
-            return load(local_files_only=True)
-    finally:
-        constants.HF_HUB_OFFLINE = offline
-    hub_token()  # for a gated model, from a Colab secret that may have been added just now
-    return load()
-
-
-def inspect_model(name: str) -> tuple[Any, Any]:
-    """Read a model's config and tokenizer, so that a wrong choice fails before the download."""
+def inspect_model(name: str, tokenizer: str = "") -> tuple[Any, Any]:
+    """Read a model's config and its tokenizer, or another's, without the weights."""
     from transformers import AutoConfig, AutoTokenizer
 
-    def read(**options: bool) -> tuple[Any, Any]:
+    def read(**options: Any) -> tuple[Any, Any]:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
-        if not tokenizer.chat_template:
-            raise KitError(
-                f"{name} has no chat template, so it can't be prompted. Use its instruction-tuned "
-                "version (often named -Instruct), or save a chat_template.jinja in its folder."
-            )
-        return config, tokenizer
+        options |= {"config": config, "trust_remote_code": False}
+        return config, AutoTokenizer.from_pretrained(tokenizer or name, **options)
 
     try:
         return cache_first(name, read)
@@ -160,24 +186,41 @@ def inspect_model(name: str) -> tuple[Any, Any]:
         ) from None
 
 
+def _template_text(given: str | os.PathLike[str]) -> str:
+    source = os.fspath(given)
+    if "{{" in source:
+        return source
+    if os.path.isfile(source):
+        return Path(source).read_text("utf-8-sig")
+    with suppress(KitError, ValueError):
+        return str(inspect_model(resolved(source))[1].get_chat_template())
+    raise KitError(
+        f"chat_template={source[:80]!r} is neither a Jinja template, nor its file, nor a model "
+        "that has one. Check the spelling, and for a model on the Hub the connection."
+    )
+
+
 def _is_quantized(config: Any) -> bool:
     return bool(getattr(config, "quantization_config", None))
 
 
-def _needs_4bit(config: Any, hardware: Hardware) -> bool:
+def _parameters(config: Any) -> int:
     import torch
     from transformers import AutoModelForCausalLM
 
+    with torch.device("meta"):
+        return int(AutoModelForCausalLM.from_config(config).num_parameters())
+
+
+def _needs_4bit(config: Any, parameters: int, hardware: Hardware) -> bool:
     if _is_quantized(config):
         return True
-    with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
     if hardware.needs_4bit(parameters):
         print(f"Loading in 4 bits: {parameters / 1e9:.1f}B parameters are too many for {hardware}.")
     return hardware.needs_4bit(parameters)
 
 
-def _with_unsloth(how: Loaded, lora: dict[str, Any], **options: Any) -> tuple[Any, Any]:
+def _with_unsloth(how: Loaded, lora: dict[str, Any] | None, **options: Any) -> tuple[Any, Any]:
     from kit.model.build import DTYPES
 
     loader = backends.unsloth().FastLanguageModel
@@ -193,13 +236,14 @@ def _with_unsloth(how: Loaded, lora: dict[str, Any], **options: Any) -> tuple[An
             use_gradient_checkpointing=False,
             **options,
         )
-        model = loader.get_peft_model(
-            model, target_modules=_LINEAR, use_gradient_checkpointing=False, **lora
-        )
+        if lora:
+            model = loader.get_peft_model(
+                model, target_modules=_LINEAR, use_gradient_checkpointing=False, **lora
+            )
     return model, tokenizer
 
 
-def _with_transformers(how: Loaded, lora: dict[str, Any], **options: Any) -> tuple[Any, Any]:
+def _with_transformers(how: Loaded, lora: dict[str, Any] | None, **options: Any) -> tuple[Any, Any]:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
@@ -214,5 +258,7 @@ def _with_transformers(how: Loaded, lora: dict[str, Any], **options: Any) -> tup
     model = AutoModelForCausalLM.from_pretrained(
         how.name, dtype=dtype, device_map={"": device}, **options
     )
-    config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **lora)
-    return get_peft_model(model, config), tokenizer
+    if lora:
+        config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **lora)
+        model = get_peft_model(model, config)
+    return model, tokenizer

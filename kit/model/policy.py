@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import reprlib
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +21,21 @@ from kit.model.engine import Engine, Work
 from kit.model.plain import PlainEngine
 from kit.model.sample import Completion, Request
 from kit.model.tree import Pair, Tokens, inputs_of
-from kit.runs import stages
+from kit.runs import checkpoints, stages
 from kit.runs.folder import Run
-from kit.types import KitError, Message, Query, Reply, Sampling, seed_of, with_system
+from kit.tools.calls import read_reply
+from kit.tools.toolbox import Toolbox, Tools
+from kit.types import (
+    KitError,
+    Message,
+    Query,
+    Reply,
+    Sampling,
+    TooLong,
+    continued,
+    seed_of,
+    with_system,
+)
 
 Prompt = str | Sequence[Message]
 
@@ -37,6 +51,10 @@ class Loaded:
     hardware: Hardware
     max_length: int
     fallbacks: tuple[str, ...] = ()
+    thinking: bool = False
+    chat_template: str = ""  # if it isn't the model's own
+    adapter: str = ""  # the user's own, which training starts from
+    adapter_fingerprint: str = ""
 
 
 def _checked(prompt: object, number: int) -> Prompt:
@@ -65,7 +83,8 @@ class LoraPolicy:
     def __repr__(self) -> str:
         how = self.loaded
         bits = ", 4-bit" * how.load_in_4bit
-        return f"{how.name} with LoRA ({how.backend}, {how.precision}{bits}, {self.engine.name})"
+        lora = f"{how.adapter or 'LoRA'}{', thinking' * how.thinking}"
+        return f"{how.name} with {lora} ({how.backend}, {how.precision}{bits}, {self.engine.name})"
 
     def follow(self, run: Run) -> None:
         """Answer calls with a run's system prompt and reply limit from now on."""
@@ -80,18 +99,24 @@ class LoraPolicy:
         temperature: float = 0.0,
         *,
         system: str | None = None,
+        tools: Tools = (),
     ) -> Any:
         """Return the reply to a prompt, or a list of replies to a list of prompts.
 
         A prompt is text, or a conversation as a list of messages. `system` and `max_new_tokens`
-        default to those of the run that the policy was loaded from, or last used with.
+        default to those of the run that the policy was loaded from, or last used with. The model
+        may call the functions in `tools`, and the reply is then what it says after their results.
         """
         items: list[Any] = [prompt]
         if isinstance(prompt, Iterable) and not isinstance(prompt, str):
             items = list(prompt)
         is_conversation = bool(items) and isinstance(items[0], Mapping)
         replies = self.answer(
-            [items] if is_conversation else items, max_new_tokens, temperature, system
+            [items] if is_conversation else items,
+            max_new_tokens,
+            temperature,
+            system,
+            Toolbox(tools),
         )
         texts = [reply.text for reply in replies]
         return texts[0] if is_conversation or isinstance(prompt, str) else texts
@@ -102,6 +127,7 @@ class LoraPolicy:
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         system: str | None = None,
+        toolbox: Toolbox | None = None,
     ) -> list[Reply]:
         """Do the work of a call, and return replies that also say whether they were cut off."""
         limit = self.max_new_tokens if max_new_tokens is None else max_new_tokens
@@ -112,8 +138,26 @@ class LoraPolicy:
             Query(with_system(_checked(prompt, number), system), seed_of(seed, number))
             for number, prompt in enumerate(prompts, 1)
         ]
-        groups = self.sample(queries, 1, Sampling(limit, temperature)) if queries else []
-        return [reply for (reply,) in groups]
+        sampling = Sampling(limit, temperature)
+        if toolbox and toolbox.functions:
+            return self._answer_with(toolbox, queries, sampling)
+        return [reply for (reply,) in self.sample(queries, 1, sampling)] if queries else []
+
+    def _answer_with(
+        self, toolbox: Toolbox, queries: Sequence[Query], sampling: Sampling
+    ) -> list[Reply]:
+        """Give the model the results of its calls, until it replies without making any."""
+        waiting = {i: Query(toolbox.offered_in(q.messages), q.seed) for i, q in enumerate(queries)}
+        last: dict[int, Reply] = {}
+        for rounds_left in range(toolbox.iterations, -1, -1):
+            asked, waiting = waiting, {}
+            groups = self.sample([*asked.values()], 1, sampling) if asked else []
+            for (i, query), (reply,) in zip(asked.items(), groups, strict=True):
+                last[i] = reply
+                if rounds_left and (calls := read_reply(reply.text).get("tool_calls")):
+                    messages = continued(query.messages, reply.text, toolbox.answer(calls)[0])
+                    waiting[i] = Query(messages, seed_of(query.seed), previous=reply)
+        return list(last.values())
 
     def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
         return self.generate(queries, n, sampling)[0]
@@ -122,9 +166,10 @@ class LoraPolicy:
         self, queries: Sequence[Query], n: int, sampling: Sampling, keep_graph: bool = False
     ) -> tuple[list[list[Reply]], Work | None]:
         """Return `n` replies to each query and, with `keep_graph`, what an update can reuse."""
-        prompts = [self.chat.prompt(query) for query in queries]
-        for prompt in prompts:
-            self.check_length(prompt, sampling.max_new_tokens)
+        begun = [self.chat.begin(query) for query in queries]
+        prompts = [prompt for prompt, _ in begun]
+        for prompt, query in zip(prompts, queries, strict=True):
+            self.check_length(prompt, sampling.max_new_tokens, query)
         requests = [
             (prompt, seed_of(query.seed, i))
             for prompt, query in zip(prompts, queries, strict=True)
@@ -133,11 +178,10 @@ class LoraPolicy:
         if not any(query.previous for query in queries):
             self._last_turn = None
         completions, work = self.budget.within(lambda: self.draw(requests, sampling, keep_graph))
+        starts, stop = (start for start in begun for _ in range(n)), self.chat.stop
         replies = [
-            Reply(
-                self.chat.decode(c.ids), c.ids, prompt, c.ids[-1] not in self.chat.stop, c.entropy
-            )
-            for (prompt, _), c in zip(requests, completions, strict=True)
+            Reply(self.chat.decode(c.ids, text), c.ids, prompt, c.ids[-1] not in stop, c.entropy)
+            for (prompt, text), c in zip(starts, completions, strict=True)
         ]
         return [replies[start : start + n] for start in range(0, len(replies), n)], work
 
@@ -160,13 +204,14 @@ class LoraPolicy:
             self._last_turn = work.detached()
         return completions, work if work and work.has_graph else None
 
-    def check_length(self, prompt: Tokens, reply_tokens: int) -> None:
+    def check_length(self, prompt: Tokens, reply_tokens: int, query: Query | None = None) -> None:
         if len(prompt) + reply_tokens > self.loaded.max_length:
-            raise KitError(
+            raise TooLong(
                 f"A prompt of {len(prompt)} tokens and a reply of {reply_tokens} pass the limit "
                 f"of {self.loaded.max_length}, and the kit never cuts a prompt. It ends "
                 f"{self.chat.decode(prompt)[-120:]!r}. Shorten it, or raise max_length in "
-                "kit.load_model if the model allows."
+                "kit.load_model if the model allows.",
+                query,
             )
 
     def log_probs_with(
@@ -183,6 +228,21 @@ class LoraPolicy:
         with torch.no_grad(), adapter.swapped(self.model, weights):
             rows = dict(zip(distinct, self.budget.within(work), strict=True))
         return [rows[pair][: len(pair[1])] for pair in pairs]
+
+    def files(self, prompt: Sequence[Message]) -> dict[str, bytes]:
+        """Return the files of the adapter and its tokenizer, for writing prompts like this one."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            saved = {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file()}
+        saved["chat_template.jinja"] = self.chat.template.source(prompt).encode()
+        return adapter.files(self.model, self.loaded.name) | saved
+
+    def save_start(self, run: Run) -> None:
+        """Keep the user's own adapter in a run, which then doesn't depend on the original."""
+        folder = stages.base_folder(run.path)
+        if self.loaded.adapter and checkpoints.listing(folder) is None:
+            with adapter.swapped(self.model, adapter.fresh(self.model, 0)):
+                checkpoints.write(folder, self.files([]))
 
     @contextmanager
     def stage(self, run: Run, name: str) -> Iterator[None]:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HFValidationError
 from peft import PeftConfig, load_peft_weights
-from transformers.utils import cached_file, find_adapter_config_file
 
 from kit.model import adapter
-from kit.model.load import cache_first, inspect_model, load_model, resolved
+from kit.model.cache import cache_first, resolved
+from kit.model.load import inspect_model, load_model
+from kit.model.own_adapter import is_adapter
 from kit.model.policy import LoraPolicy
 from kit.runs import stages
 from kit.runs.folder import Run
@@ -58,19 +58,6 @@ def _read(source: str) -> tuple[str, adapter.Weights]:
     }
 
 
-def _is_adapter(source: str) -> bool:
-    def look(**options: bool) -> bool:
-        if find_adapter_config_file(source, **options):
-            return True
-        cached_file(source, "config.json", **options)  # raises unless a whole model is there
-        return False
-
-    try:
-        return cache_first(source, look)
-    except (OSError, HFValidationError):
-        return False  # loading it as a model says what is wrong
-
-
 def find(teacher: Teacher, student: LoraPolicy) -> Found:
     """Read a run, an adapter or a model's name, and refuse one that can't teach this student."""
     source = resolved(teacher.source)
@@ -80,7 +67,7 @@ def find(teacher: Teacher, student: LoraPolicy) -> Found:
             raise KitError(f"The teacher {source} hasn't been trained with GRPO. Train it first.")
         model, after = _read(str(stages.weights_of(Path(source), stage)))
         found = Found(model, after, _read(str(stages.weights_of(Path(source), "sft")))[1])
-    elif _is_adapter(source):
+    elif is_adapter(source):
         found = Found(*_read(source), {})
     else:
         found = Found(source, {}, {})
@@ -108,12 +95,16 @@ def hosts_of(teachers: Sequence[Found], student: LoraPolicy) -> dict[str, LoraPo
     hosts = {}
     for name in dict.fromkeys(teacher.model for teacher in teachers):
         rank = max(teacher.rank for teacher in teachers if teacher.model == name)
-        if name == student.loaded.name and rank <= _lora(student).r:
+        like = student.loaded  # a user's own adapter may lack layers that a teacher's has
+        if name == like.name and rank <= _lora(student).r and not like.adapter:
             hosts[name] = student
         else:
-            like = student.loaded
             hosts[name] = load_model(
-                name, backend=like.backend, precision=like.precision, lora_rank=rank
+                name,
+                backend=like.backend,
+                precision=like.precision,
+                lora_rank=rank,
+                chat_template=student.tokenizer.get_chat_template(),  # it may have none
             )
     return hosts
 

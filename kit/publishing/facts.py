@@ -130,7 +130,7 @@ class Facts:
     def loading(self) -> dict[str, Any]:
         """The options that the model was loaded with."""
         backend = self.record.environment.model_dump(include={"backend"}, exclude_defaults=True)
-        return backend | self.record.model.model_dump(exclude={"name", "fingerprint"})
+        return backend | self.record.model.options()
 
     @property
     def teachers(self) -> list[dict[str, Any]]:
@@ -199,7 +199,8 @@ def facts_of(run: Run) -> Facts:
 
 def _public(record: RunRecord) -> RunRecord:
     """Return a copy of a run's record without its folders, logins and tokens."""
-    model = record.model.model_copy(update={"name": _model_name(record.model.name)})
+    names = {key: _model_name(getattr(record.model, key)) for key in ("name", "adapter")}
+    model = record.model.model_copy(update=names)
     source = record.task.source
     source = source and source.model_copy(update={"source": _task_name(source.source)})
     task = record.task.model_copy(update={"name": _task_name(record.task.name), "source": source})

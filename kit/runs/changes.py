@@ -39,7 +39,12 @@ def of_model(old: ModelRecord, new: ModelRecord) -> list[str]:
     """A model's folder may move. Its weights, where they were recorded, say if it is the same."""
     if not old.name:
         return []
-    changes = _of_fields("model ", old, new, "lora_rank", "lora_alpha", "load_in_4bit")
+    changes = _of_fields("model ", old, new, "lora_rank", "lora_alpha", "load_in_4bit", "thinking")
+    if old.chat_template != new.chat_template:
+        changes.append("the model has another chat_template")
+    if old.adapter_fingerprint != new.adapter_fingerprint:
+        before, after = (model.adapter or "the base model" for model in (old, new))
+        changes.append(f"training would start from {after}, with other weights than {before} had")
     if old.fingerprint and new.fingerprint:
         if old.fingerprint != new.fingerprint:
             changes.append(f"model {new.name} has other weights than {old.name} had")

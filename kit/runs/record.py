@@ -26,6 +26,15 @@ class ModelRecord(_Part):
     load_in_4bit: bool = False
     max_length: int = 4096
     fingerprint: str = ""  # of the weights in a model's folder; empty for a model on the Hub
+    thinking: bool = False
+    chat_template: str = ""  # if it isn't the model's own
+    adapter: str = ""  # the user's own adapter for the model `name`, which the run starts from
+    adapter_fingerprint: str = ""
+
+    def options(self) -> dict[str, Any]:
+        """Return the arguments besides `name` with which `load_model` loads this again."""
+        unused = {key for key in ("thinking", "chat_template", "adapter") if not getattr(self, key)}
+        return self.model_dump(exclude={"name", "fingerprint", "adapter_fingerprint", *unused})
 
 
 class TaskSource(_Part):

@@ -13,6 +13,11 @@ from kit.types import KitError
 STAGES = ("base", "sft", "grpo")
 
 
+def base_folder(run: Path) -> Path:
+    """Where a run that starts from the user's own adapter keeps a copy of it."""
+    return run / "checkpoints" / "base"
+
+
 def warm_start_folder(run: Path) -> Path:
     return run / "checkpoints" / "sft"
 

@@ -14,6 +14,7 @@ from kit.runs.files import read_json, write_json
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.splits import question_id
 from kit.tasks.mixture import Mixture, parts_of
+from kit.tasks.tools import ToolTask
 from kit.types import KitError, Task, fingerprint_of
 
 FILE = "trained.json"
@@ -21,7 +22,8 @@ FILE = "trained.json"
 
 def note_training(task: Task, run_path: Path) -> None:
     """Add the task's training questions to those that the run has trained on."""
-    datasets = [part for part in parts_of(task).values() if isinstance(part, DatasetTask)]
+    parts = [part.task if isinstance(part, ToolTask) else part for part in parts_of(task).values()]
+    datasets = [part for part in parts if isinstance(part, DatasetTask)]
     questions = {question_id(record) for part in datasets for record in part.splits["train"]}
     known = set(read_json(run_path / FILE) or ())
     if not questions <= known:
@@ -37,6 +39,9 @@ def _without(task: Task, trained: set[str]) -> Task:
     if isinstance(task, Mixture):
         parts = {name: _without(part, trained) for name, part in task.parts.items()}
         return task if parts == task.parts else Mixture(parts)
+    if isinstance(task, ToolTask) and (inner := _without(task.task, trained)) is not task.task:
+        task = copy.copy(task)
+        task.task, task.fingerprint = inner, fingerprint_of(task.fingerprint, inner.fingerprint)
     if not isinstance(task, DatasetTask):
         return task
     kept = {

@@ -16,6 +16,8 @@ from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.presets import PRESETS
 from kit.tasks.data.tables import MissingData
 from kit.tasks.mixture import Mixture
+from kit.tasks.tools import ToolTask
+from kit.tools.toolbox import Toolbox
 from kit.types import KitError, Task
 
 DEFAULT_TASK = "layout"
@@ -28,6 +30,7 @@ PREFIXED = {
     "openenv": "kit.tasks.openenv.client:OpenEnvTask",
     "reasoning-gym": "kit.tasks.reasoning:ReasoningTask",
 }
+_TOOL_OPTIONS = tuple(inspect.signature(Toolbox).parameters)
 
 
 def load_task(source: Any, **options: Any) -> Task:
@@ -38,6 +41,7 @@ def load_task(source: Any, **options: Any) -> Task:
     `datasets.Dataset` or a dataset's name on the Hub. Its main options are `prompt` (a column, or a
     template such as "{Body} {Question}"), `answer`, `system` and `held_out`; docs/data.md has all.
     For any task, `rewards` takes the place of the task's own, in training and in evaluation.
+    For a task of one reply, `tools` are Python functions that the model may call before it answers.
     """
     if isinstance(source, os.PathLike):
         source = os.fspath(source)
@@ -81,9 +85,10 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
         parts = {str(name): _build(part, {}) for name, part in source.items()}
         source = Mixture(parts)
     if isinstance(source, Task):
-        if late := [name for name in options if name != "rewards"]:
+        if late := [name for name in options if name not in ("rewards", *_TOOL_OPTIONS)]:
             raise KitError(f"The task is already made, so {', '.join(late)} can't be set here.")
-        return _with_rewards(source, options.get("rewards"))
+        tooling = {name: options[name] for name in _TOOL_OPTIONS if name in options}
+        return _with_tools(_with_rewards(source, options.get("rewards")), tooling)
     if _is_task(source):
         return _make(source, source.__name__, (), options)
     try:
@@ -107,6 +112,14 @@ def _with_rewards(task: Task, rewards: Any) -> Task:
     return changed
 
 
+def _with_tools(task: Task, options: Mapping[str, Any]) -> Task:
+    if options.get("tools"):
+        return ToolTask(task, Toolbox(**options))
+    if limits := [name for name in options if name != "tools"]:
+        raise KitError(f"{limits[0]} is a limit on tools, but there are none. Pass tools=[...].")
+    return task
+
+
 def _is_json(options: Mapping[str, Any]) -> bool:
     try:
         json.dumps(options)
@@ -120,9 +133,11 @@ def _make(
 ) -> Task:
     signature, options = inspect.signature(maker), dict(options)
     rewards = None if "rewards" in signature.parameters else options.pop("rewards", None)
+    given = [name for name in _TOOL_OPTIONS if name in options and name not in signature.parameters]
+    tooling = {name: options.pop(name) for name in given}
     try:
         signature.bind(*arguments, **options)
     except TypeError as error:
         known = ", ".join(list(signature.parameters)[len(arguments) :]) or "none"
         raise KitError(f"{name} can't be loaded: {error}. Its options are: {known}.") from None
-    return _with_rewards(maker(*arguments, **options), rewards)
+    return _with_tools(_with_rewards(maker(*arguments, **options), rewards), tooling)

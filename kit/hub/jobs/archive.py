@@ -23,6 +23,7 @@ from kit.hub.jobs import pickling
 from kit.hub.jobs.dependencies import Dependencies, check_size
 from kit.tasks.load import BUILT_IN, load_task
 from kit.tasks.mixture import parts_of
+from kit.tasks.tools import ToolTask
 from kit.types import KitError, Reward, Task
 
 NAME = "job/archive.zip"
@@ -73,7 +74,11 @@ def pack(
     sent: Any = task
     if recipe is not None:
         adjusted = {name: value for name, value in vars(task).items() if name in _ADJUSTABLE}
-        sent = (_send_source(recipe["source"], needed), recipe["options"], adjusted)
+        options = dict(recipe["options"])
+        if isinstance(task, ToolTask) and "tools" in options:
+            tools = options["tools"]
+            options["tools"] = [_send_source(t, needed) if isinstance(t, str) else t for t in tools]
+        sent = (_send_source(recipe["source"], needed), options, adjusted)
     files = {"task.pkl": pickling.dumps(sent, f"The task `{task.name}`", needed, secrets)}
     for number, reward in enumerate(rewards or ()):
         what = f"The reward `{reward.name}`"

@@ -110,7 +110,7 @@ def _is_repeat(last: JobInfo, planned: Plan, has_run: bool) -> bool:
 def _check_resumable(saved: RunRecord, planned: Plan) -> None:
     """Name changed settings here, where that is free. The job checks the rest as it starts."""
     run = f"The run in {planned.config.mirror}"
-    if saved.model.name != planned.model:
+    if planned.model not in (saved.model.name, saved.model.adapter):
         raise KitError(
             f"{run} trains {saved.model.name}, and can't continue on {planned.model}. Name its "
             'model or another repo, or pass on_change="restart" (--on-change).'

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any, Literal
 
 from packaging.requirements import Requirement
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from kit.config import Config, configure
 from kit.hardware import Precision
@@ -23,6 +24,14 @@ class Loading(BaseModel):
     lora_rank: PositiveInt | None = None
     lora_alpha: PositiveInt | None = None
     max_length: PositiveInt | None = None
+    thinking: bool | None = None
+    chat_template: str | None = None
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _read_its_file(cls, given: Any) -> Any:
+        is_file = isinstance(given, str | Path) and os.path.isfile(given)
+        return Path(given).read_text("utf-8-sig") if is_file else given
 
 
 class Options(Loading):

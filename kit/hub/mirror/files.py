@@ -16,7 +16,7 @@ SFT_STEPS = "checkpoints/sft-step-"
 _NAME = r"[^./\\][^/\\]*"
 _MIRRORED = re.compile(
     rf"(run|trained|eval(-\w+)?)\.json|(metrics|samples)\.jsonl|episodes/{_NAME}\.json"
-    rf"|(adapter|checkpoints/(sft|(sft-)?step-\d{{6}}))(/{_NAME})+"
+    rf"|(adapter|checkpoints/(base|sft|(sft-)?step-\d{{6}}))(/{_NAME})+"
 )
 
 # The hash of each file in a repo: its SHA-256 or, as the Hub gives for small files, its git hash.

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kit.tasks.data.values import json_value
 from kit.types import KitError, Message
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "query", "messages", "conversations")
@@ -29,7 +27,6 @@ USUAL = frozenset((*PROMPTS, *WEAK_PROMPTS, *CONTEXTS, *ANSWERS, *WEAK_ANSWERS))
 
 # A brace after a LaTeX command, as in \boxed{x}, is text unless it names a column.
 _FIELD = re.compile(r"\{\{|\}\}|(\\[A-Za-z]+)?\{([^\W\d][\w .-]*)\}")
-_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
 Template = str | Sequence[Message]
 
@@ -123,29 +120,3 @@ def fill(template: str, values: Mapping[str, str]) -> str:
         return f"{match[1]}{{{values[match[2]]}}}" if match[1] else values[match[2]]
 
     return _FIELD.sub(piece, template)
-
-
-def messages_in(value: Any, where: str) -> list[Message] | None:
-    """Return a cell's chat messages, or None if it holds something else."""
-    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content|from)"', value):
-        try:
-            value = json_value(json.loads(value), where)
-        except (ValueError, RecursionError) as error:
-            raise KitError(f"{where} looks like chat messages, but isn't JSON: {error}.") from None
-    if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
-        return None
-    messages = []
-    for item in value:
-        parts = item if isinstance(item, Mapping) else {}
-        role, content = (
-            parts.get("role", parts.get("from")),
-            parts.get("content", parts.get("value")),
-        )
-        if isinstance(content, list) and all(
-            isinstance(p, dict) and p.get("text") for p in content
-        ):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(role, str) or not isinstance(content, str):
-            raise KitError(f'{where} has a message without a "role" and a text "content".')
-        messages.append({"role": _ROLES.get(role.lower(), role.lower()), "content": content})
-    return messages

@@ -13,6 +13,7 @@ from typing import Any
 from kit import rewards
 from kit.rewards.answers import gold, references
 from kit.tasks.data.columns import Template, fields_of
+from kit.tasks.data.messages import unusable_columns
 from kit.tasks.data.records import ColumnMap, build_record, map_columns, prompt_text
 from kit.tasks.data.splits import split_records
 from kit.tasks.data.tables import read_table
@@ -59,6 +60,11 @@ def _build(
             unanswered.append(number)
         kept.append(row)
     doubts = []
+    if unusable := [name for name in unusable_columns(rows) if name != column_map.answer]:
+        doubts.append(
+            f"The model reads only text, so it can't use the column(s) {', '.join(unusable)}. "
+            "Rewards can still name them."
+        )
     if empty:
         doubts.append(f"Left out because they have no prompt: {_listed(empty)}.")
     if long and limit:

@@ -17,13 +17,14 @@ from kit.tasks.data.columns import (
     find,
     guess_answer,
     guess_prompt,
-    messages_in,
     named,
     value_at,
 )
+from kit.tasks.data.messages import messages_in, tools_in
 from kit.tasks.data.tables import Table
 from kit.tasks.data.values import Record, cell_text
-from kit.types import KitError, Message
+from kit.tools.toolbox import with_tools
+from kit.types import KitError, Message, with_system
 
 
 def prompt_text(row: Mapping[str, Any]) -> str:
@@ -103,13 +104,28 @@ def _prompt(row: Record, column_map: ColumnMap, where: str) -> str | list[Messag
     return [{**m, "content": fill(m["content"], values)} for m in column_map.template]
 
 
+def _ends_with_reply(prompt: list[Message], answer: Any, column_map: ColumnMap) -> bool:
+    """Tell a whole reply from a prefill, which is the beginning of one for the model to go on with.
+
+    As in TRL, a prefill is in `prompt`, and whole conversations are in other columns.
+    """
+    if prompt[-1]["role"] != "assistant":
+        return False
+    said, expected = prompt[-1]["content"].strip(), cell_text(answer).strip()
+    if isinstance(column_map.template, list):
+        return bool(fields_of(column_map.template[-1]["content"])) and expected in said
+    return said == expected or not (column_map.answer and named(column_map.prompt, ["prompt"]))
+
+
 def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | None:
     """Return the row with its `prompt` and `answer`, or None if it has no prompt."""
     prompt = _prompt(row, column_map, where)
     answer = value_at(row, column_map.answer) if column_map.answer else None
+    if isinstance(answer, str):
+        answer = messages_in(answer, where) or answer
     if isinstance(answer, list) and answer and isinstance(answer[-1], dict):
         answer = answer[-1].get("content", answer)
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+    if isinstance(prompt, list) and _ends_with_reply(prompt, answer, column_map):
         # A conversation for fine-tuning ends with the reply, which the model must not be shown.
         answer = prompt[-1]["content"] if answer is None else answer
         prompt = prompt[:-1]
@@ -117,6 +133,8 @@ def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | Non
         return None
     if isinstance(prompt, str) and (system := cell_text(row.get(column_map.system))):
         prompt = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    if tools := tools_in(row):
+        prompt = with_tools(with_system(prompt, ""), tools)
     if not isinstance(answer, list | dict):
         answer = cell_text(answer).strip() or None
     elif not references(answer):

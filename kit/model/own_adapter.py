@@ -1,0 +1,99 @@
+"""A user's own PEFT adapter, which training goes on from."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from peft import PeftConfig, PeftModel, load_peft_weights
+from transformers.utils import cached_file, find_adapter_config_file
+
+from kit.model import adapter
+from kit.model.cache import cache_first, resolved
+from kit.types import KitError
+
+_MERGE = "Merge it into its model with PEFT's merge_and_unload(), save that and name the folder."
+_FILES = ["adapter_*", "tokenizer*", "*.jinja", "*_tokens*.json", "vocab.*", "merges.txt"]
+
+
+def is_adapter(source: str) -> bool:
+    def look(**options: bool) -> bool:
+        if find_adapter_config_file(source, **options):
+            return True
+        cached_file(source, "config.json", **options)  # raises unless a whole model is there
+        return False
+
+    try:
+        return cache_first(source, look)
+    except (OSError, HFValidationError):
+        return False  # loading it as a model says what is wrong
+
+
+def folder_of(source: str) -> Path:
+    """Return the folder of an adapter, after downloading it if it is on the Hub."""
+
+    def download(**options: Any) -> Path:
+        folder = Path(snapshot_download(source, allow_patterns=_FILES, **options))
+        if not any(folder.glob("adapter_model.*")):
+            raise FileNotFoundError("it has no weights")
+        return folder
+
+    if not is_adapter(source):
+        raise KitError(f"There is no adapter at {source}: it has no adapter_config.json.")
+    try:
+        return Path(source) if Path(source).is_dir() else cache_first(source, download)
+    except OSError as error:
+        raise KitError(f"Can't download the adapter {source}: {error}") from None
+
+
+def config_of(folder: Path) -> Any:
+    try:
+        config = PeftConfig.from_pretrained(str(folder))
+    except (ValueError, TypeError, KeyError) as error:
+        raise KitError(f"Can't read {folder / 'adapter_config.json'}: {error}") from None
+    if config.peft_type != "LORA" or config.task_type not in (None, "CAUSAL_LM"):
+        raise KitError(
+            f"{folder} isn't a LoRA adapter for writing text, so it can't train. {_MERGE}"
+        )
+    # With dropout, the model that an update sees wouldn't be the one that was sampled from.
+    config.task_type, config.lora_dropout = "CAUSAL_LM", 0.0
+    return config
+
+
+def base_of(config: Any, source: object) -> str:
+    """Return the model that an adapter's config names."""
+    name = resolved(config.base_model_name_or_path) if config.base_model_name_or_path else ""
+    if not name or (name.startswith(("/", ".")) and not Path(name).is_dir()):
+        raise KitError(
+            f"The base model of the adapter {source} is {name or 'not named'}, and can't be found. "
+            f"Give both, as in kit.load_model(MODEL, adapter={str(source)!r}) or with --adapter."
+        )
+    return name
+
+
+def attach(base: Any, folder: Path) -> Any:
+    """Put the adapter on its base model. Only its LoRA weights train, and it keeps any others."""
+    load = partial(PeftModel.from_pretrained, base, str(folder), is_trainable=True)
+    config = config_of(folder)
+    try:
+        if not any(folder.glob("adapter_model.*")):
+            raise ValueError("its weights are missing")
+        saved = load_peft_weights(str(folder), device="cpu")
+        model = load(config=config)
+        if {name for name in saved if ".lora_" in name} != set(adapter.parameters(model)):
+            raise ValueError("its layers are those of another model")
+    except Exception as error:  # PEFT, torch and safetensors each have errors of their own
+        raise KitError(
+            f"The adapter in {folder} can't be put on its base model: {str(error)[:300]}\nIf that "
+            f"is the wrong model, use kit.load_model(MODEL, adapter=...). Otherwise: {_MERGE}"
+        ) from None
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".lora_" in name)
+    if frozen := [name for name in saved if ".lora_" not in name]:
+        print(f"Only LoRA trains. The adapter's other weights, such as {frozen[0]}, are kept.")
+    # Copied, because the file is mapped into memory and its owner may overwrite it.
+    model.own_weights = {name: weight.clone() for name, weight in saved.items()}
+    return model

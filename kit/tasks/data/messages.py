@@ -1,0 +1,109 @@
+"""The chat messages and tool schemas in a table's cells, and the cells that a model can't read."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from kit.tasks.data.columns import named
+from kit.tasks.data.values import Record, json_value
+from kit.types import KitError, Message
+
+_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
+_ROLES |= {"function": "tool", "observation": "tool"}
+_MEDIA = ("image", "img", "picture", "photo", "audio", "video", "pixel_values")
+# Bytes, a PIL image or a decoder as Python prints them, a data URL, or the name of a media file.
+_MEDIA_VALUE = re.compile(
+    r"(?i)b['\"].*\\x|<(PIL|torchcodec|datasets)\.|data:(image|audio|video)/"
+    r"|\S+\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)$"
+)
+
+
+def messages_in(value: Any, where: str) -> list[Message] | None:
+    """Return a cell's chat messages, or None if it holds something else."""
+    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content|from)"', value):
+        value = _parsed(value, where, "chat messages")
+    if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
+        return None
+    return [_message(item if isinstance(item, Mapping) else {}, where) for item in value]
+
+
+def _message(parts: Mapping[str, Any], where: str) -> Message:
+    role, content = parts.get("role", parts.get("from")), parts.get("content", parts.get("value"))
+    calls = parts.get("tool_calls") or list(filter(None, [parts.get("function_call")]))
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        if kind := next((p["type"] for p in content if p.get("type", "text") != "text"), None):
+            raise KitError(
+                f"{where} has a message with a part of the type `{kind}`, but the kit trains on "
+                "text only. Take such parts out, or describe them in words."
+            )
+        if all(isinstance(part.get("text"), str) for part in content):
+            content = "".join(part["text"] for part in content)
+    if calls and content is None:
+        content = ""
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise KitError(f'{where} has a message without a "role" and a text "content".')
+    message: Message = {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+    if message["role"] == "tool":
+        message |= {key: parts[key] for key in ("name", "tool_call_id") if parts.get(key)}
+    if calls:
+        listed = _parsed(calls, where, "tool calls")
+        message["tool_calls"] = [_call(call, where) for call in listed]
+    return message
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    """Return a call as templates take it. OpenAI's form has the arguments as JSON text."""
+    if not (function := _function(call)):
+        raise KitError(f'{where} has a tool call without a "name".')
+    arguments = _parsed(function.get("arguments") or {}, where, "a tool call's arguments")
+    own_id = {"id": call["id"]} if call.get("id") else {}
+    function = {"name": function["name"], "arguments": arguments}
+    return {**own_id, "type": "function", "function": function}
+
+
+def tools_in(row: Record) -> list[dict[str, Any]]:
+    """Return the schemas in a row's `tools`. Anything else there, such as "saw", is plain data."""
+    for column in named(row, ["tools", "functions"]):
+        listed = row[column]
+        with suppress(KitError):
+            listed = _parsed(listed, column, "tools")
+            if isinstance(listed, list) and listed:
+                functions = [_function(_parsed(tool, column, "a tool")) for tool in listed]
+                if all(functions):
+                    return [{"type": "function", "function": function} for function in functions]
+    return []
+
+
+def _function(item: Any) -> dict[str, Any]:
+    function = item.get("function") or item if isinstance(item, dict) else None
+    return _unpadded(function) if isinstance(function, dict) and function.get("name") else {}
+
+
+def _unpadded(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drop the nulls with which Parquet and `datasets` give every row the fields of all rows."""
+    kept = ((key, value) for key, value in fields.items() if value is not None)
+    return {key: _unpadded(value) if isinstance(value, dict) else value for key, value in kept}
+
+
+def _parsed(value: Any, where: str, what: str) -> Any:
+    try:
+        return json_value(json.loads(value), where) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise KitError(f"{where} looks like {what}, but isn't JSON: {error}.") from None
+
+
+def unusable_columns(rows: Sequence[Record]) -> list[str]:
+    """Name the columns that can't reach the model: media, and options for its template."""
+
+    def is_media(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return any(map(is_media, [*value.values()] if isinstance(value, dict) else value[:1]))
+        return isinstance(value, str) and bool(_MEDIA_VALUE.match(value[:300]))
+
+    filled = dict.fromkeys(name for row in rows for name, value in row.items() if value)
+    by_name = named(filled, [*_MEDIA, "chat_template_kwargs"])
+    return [c for c in filled if c in by_name or any(is_media(row.get(c)) for row in rows[:100])]

@@ -1,0 +1,1 @@
+"""Python functions that a model may call: reading its calls, and answering them."""
