@@ -15,6 +15,7 @@ COMMANDS = (
     "check",
     "train",
     "eval",
+    "ask",
     "bench",
     "serve",
     "doctor",

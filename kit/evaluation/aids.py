@@ -13,7 +13,8 @@ _WARM_STARTS = {
 def aids_of(record: RunRecord, warm_started: bool, grpo: bool = True) -> list[str]:
     """Name each aid in a sentence. Without `grpo`, name only those of the warm start."""
     config = record.config
-    aids = [_WARM_STARTS[config.demonstrations]] if warm_started else []
+    aids = [f"It began from the adapter {record.model.adapter}."] if record.model.adapter else []
+    aids += [_WARM_STARTS[config.demonstrations]] if warm_started else []
     if not grpo:
         return aids
     aids += record.aids

@@ -18,6 +18,7 @@ from kit.rollout import State, next_query, play, samples_of, started, take_turn
 from kit.runs.changes import differing
 from kit.runs.record import Behaviour, Probe, Traits
 from kit.tasks.mixture import parts_of
+from kit.tasks.tools import ToolTask
 from kit.types import Episode, Reply, Reward, Sampling, Scripted, Task, Turn, fingerprint_of
 
 MOST_PROBES = 20
@@ -117,6 +118,8 @@ def _observe_once(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> 
         for method in _TASK_METHODS:
             if is_users(function := getattr(type(part), method, None)):
                 of_task |= {f"{name}.{method}, {k}": v for k, v in hashes(function).items()}
+        for tool, function in part.toolbox.functions.items() if isinstance(part, ToolTask) else ():
+            of_task |= {f"{name}.{tool}, {k}": v for k, v in hashes(function).items()}
     episodes = []
     with _seeded_and_silent():
         episodes = [replay(task, probe) for probe in earlier.probes]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from kit.evaluation.scoring import Scoring
 from kit.rewards.scoring import RewardError
+from kit.rewards.source import load_reward
 from kit.runs.folder import Run
 from kit.types import Reward, Task
 
@@ -39,4 +41,7 @@ def recorded_rewards(run: Run, task: Task | None = None) -> Sequence[Reward] | N
         return rewards
     if task and task.replaced_rewards is not None:
         return task.rewards
+    saved = run.record.rewards
+    if saved and all(Path(r.source.rpartition(":")[0]).expanduser().is_file() for r in saved):
+        return [replace(load_reward(r.source), name=r.name, weight=r.weight) for r in saved]
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from kit.runs.record import (
     TaskRecord,
     TaskSource,
 )
+from kit.tasks.data.dataset import DatasetTask
+from kit.tasks.tools import ToolTask
 from kit.types import Reward, Task
 
 if TYPE_CHECKING:
@@ -50,6 +53,7 @@ def describe(
             fingerprint=str(task.fingerprint),
             system=task.system,
             max_new_tokens=task.max_new_tokens,
+            columns=_columns(task),
         ),
         "environment": Environment(
             versions=hardware.versions(),
@@ -65,10 +69,20 @@ def describe(
     return parts
 
 
+def _columns(task: Task) -> dict[str, Any]:
+    inner = task.task if isinstance(task, ToolTask) else task
+    return asdict(inner.column_map) if isinstance(inner, DatasetTask) else {}
+
+
 def _reward(reward: Reward, task: Task) -> RewardRecord:
     expression, code = origin(reward, task)
     return RewardRecord(
-        name=reward.name, weight=reward.weight, task=reward.task, expression=expression, code=code
+        name=reward.name,
+        weight=reward.weight,
+        task=reward.task,
+        expression=expression,
+        code=code,
+        source=reward.source,
     )
 
 

@@ -119,6 +119,7 @@ def hold(
         run.config = ranks.on_first(begin)  # the mirror or the record may have settled it
         if run.config.batch_tokens:
             policy.budget.tokens = run.config.batch_tokens
+        policy.follow(run)
         _held[run] = held
         stack.callback(_held.pop, run)
         yield held

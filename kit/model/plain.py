@@ -58,6 +58,8 @@ class PlainEngine:
             )
         finally:
             self.model.train(training)
+        if sampling.progress:
+            sampling.progress(len(requests))
         completions = []
         for reply in output[:, ids.shape[1] :].tolist():
             end = next((i + 1 for i, token in enumerate(reply) if token in stop), len(reply))

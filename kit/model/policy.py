@@ -21,6 +21,7 @@ from kit.model.engine import Engine, Work
 from kit.model.plain import PlainEngine
 from kit.model.sample import Completion, Request
 from kit.model.tree import Pair, Tokens, inputs_of
+from kit.progress import FractionalBar
 from kit.runs import checkpoints, stages
 from kit.runs.folder import Run
 from kit.tools.calls import read_reply
@@ -138,10 +139,11 @@ class LoraPolicy:
             Query(with_system(_checked(prompt, number), system), seed_of(seed, number))
             for number, prompt in enumerate(prompts, 1)
         ]
-        sampling = Sampling(limit, temperature)
-        if toolbox and toolbox.functions:
-            return self._answer_with(toolbox, queries, sampling)
-        return [reply for (reply,) in self.sample(queries, 1, sampling)] if queries else []
+        with FractionalBar(desc="Answering", total=len(queries), unit="prompt", delay=3) as bar:
+            sampling = Sampling(limit, temperature, progress=bar.advance)
+            if toolbox and toolbox.functions:
+                return self._answer_with(toolbox, queries, sampling)
+            return [reply for (reply,) in self.sample(queries, 1, sampling)] if queries else []
 
     def _answer_with(
         self, toolbox: Toolbox, queries: Sequence[Query], sampling: Sampling

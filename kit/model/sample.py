@@ -107,6 +107,10 @@ def decode(
             entropies[i] += entropy
             if token not in stop:
                 forks.setdefault((row[i], token), []).append(i)
+        if sampling.progress:  # a reply that ends is credited with the tokens that it didn't need
+            ended = len(row) - sum(map(len, forks.values()))
+            unused = ended * (sampling.max_new_tokens - 1 - step)
+            sampling.progress((len(row) + unused) / sampling.max_new_tokens)
         if not forks or step == sampling.max_new_tokens - 1:
             break
 

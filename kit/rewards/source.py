@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,7 +45,7 @@ def load_reward(source: str) -> Reward:
     """Load "FILE.py:FUNCTION". The name may also be that of a Reward, to give it a weight."""
     found = load_object(source)
     if isinstance(found, Reward):
-        return found
+        return replace(found, source=source)
     if not callable(found):
         raise KitError(f"{source} is a {type(found).__name__}. Name a function or a kit.Reward.")
-    return Reward(found, name=source.rpartition(":")[2])
+    return Reward(found, name=source.rpartition(":")[2], source=source)

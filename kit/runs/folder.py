@@ -94,7 +94,7 @@ class Run:
         return saved
 
     def episodes(self, name: str) -> list[dict[str, Any]]:
-        """The first held-out episodes of a policy that is in `evaluations`, turn by turn."""
+        """The held-out episodes of a policy that is in `evaluations`, turn by turn."""
         if name not in self.evaluations().get("policies", [name]):
             return []
         return list(read_json(self.path / "episodes" / f"{name}.json") or [])

@@ -51,6 +51,7 @@ class TaskRecord(_Part):
     fingerprint_has_code: bool = False  # as it did in format 1, for a user's own environment
     system: str | None = ""
     max_new_tokens: int = 0
+    columns: dict[str, Any] = {}  # for a table, the fields of the ColumnMap that it was read with
 
 
 class Environment(_Part):
@@ -71,6 +72,7 @@ class RewardRecord(_Part):
     task: str | None = ""  # the part of a mixture that it scores; None if that wasn't recorded
     expression: str = ""
     code: str = ""
+    source: str = ""  # "FILE.py:NAME", if it was loaded from there
 
 
 class TeacherRecord(_Part):

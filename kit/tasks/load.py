@@ -30,7 +30,7 @@ PREFIXED = {
     "openenv": "kit.tasks.openenv.client:OpenEnvTask",
     "reasoning-gym": "kit.tasks.reasoning:ReasoningTask",
 }
-_TOOL_OPTIONS = tuple(inspect.signature(Toolbox).parameters)
+TOOL_OPTIONS = tuple(inspect.signature(Toolbox).parameters)
 
 
 def load_task(source: Any, **options: Any) -> Task:
@@ -85,9 +85,9 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
         parts = {str(name): _build(part, {}) for name, part in source.items()}
         source = Mixture(parts)
     if isinstance(source, Task):
-        if late := [name for name in options if name not in ("rewards", *_TOOL_OPTIONS)]:
+        if late := [name for name in options if name not in ("rewards", *TOOL_OPTIONS)]:
             raise KitError(f"The task is already made, so {', '.join(late)} can't be set here.")
-        tooling = {name: options[name] for name in _TOOL_OPTIONS if name in options}
+        tooling = {name: options[name] for name in TOOL_OPTIONS if name in options}
         return _with_tools(_with_rewards(source, options.get("rewards")), tooling)
     if _is_task(source):
         return _make(source, source.__name__, (), options)
@@ -133,7 +133,7 @@ def _make(
 ) -> Task:
     signature, options = inspect.signature(maker), dict(options)
     rewards = None if "rewards" in signature.parameters else options.pop("rewards", None)
-    given = [name for name in _TOOL_OPTIONS if name in options and name not in signature.parameters]
+    given = [name for name in TOOL_OPTIONS if name in options and name not in signature.parameters]
     tooling = {name: options.pop(name) for name in given}
     try:
         signature.bind(*arguments, **options)

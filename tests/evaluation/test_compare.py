@@ -111,3 +111,11 @@ def test_a_run_that_saved_few_replies_still_shows_its_changes():
         base.episodes[0]["turns"][0]["reply"],
         "(not saved)",
     ]
+
+
+@pytest.mark.parametrize("name", ["lookup", "guess"])
+def test_progress_rises_while_a_model_is_still_decoding(name, tiny_model):
+    task, told = kit.load_task(name), []
+    policy = kit.load_model(tiny_model, backend="transformers")
+    measure(policy, task, plan_of(task, Config(eval_episodes=2)), report=told.append)
+    assert told == sorted(told) and 0 < told[0] < 0.5 and told[-1] == 2

@@ -87,3 +87,18 @@ def test_a_broken_reward_is_forgotten(policy, tmp_path):
     with pytest.raises(KitError, match="ZeroDivisionError"):
         kit.grpo(policy, task, run, rewards=[lambda completion: 1 / 0])
     assert kit.evaluate(policy, task, run, "base").score_name == "accuracy"
+
+
+def test_the_eval_command_loads_the_rewards_that_training_was_given(command, tiny_model, tmp_path):  # noqa: F811
+    (tmp_path / "mine.py").write_text("def seven(completion):\n    return 7\n")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+    flags += ["--task=lookup", "--backend=transformers", f"--model={tiny_model}", "--out=run"]
+    assert command("train", *flags, "--eval-episodes=0", "--reward=mine.py:seven")[0] == 0
+    named._given.clear()
+    code, output = command("eval", "run", "--eval-episodes", 14, "--eval-best-of", 2)
+    assert code == 0 and "reward (seven)" in output
+    comparison = kit.compare("run")
+    assert comparison.pass_at_k == {"base": {1: 1, 2: 1}, "grpo": {1: 1, 2: 1}}
+    episodes = kit.Run("run").episodes("grpo")
+    assert [episode["score"] for episode in episodes] == [7] * 14
+    assert all(e["question"].endswith("in?") and e["answer"].isdigit() for e in episodes)
