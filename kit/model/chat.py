@@ -72,8 +72,8 @@ class Chat:
     def reply(self, query: Query, text: str) -> Reply:
         """Return a demonstration in the tokens that the model would have written it in."""
         (prompt, begun), message = self.begin(query), read_reply(text)
-        if "tool_calls" in message and any(m.get("runs_tools") for m in query.messages):
-            offer = next(m for m in query.messages if m.get("runs_tools"))
+        offer = next((m for m in query.messages if m.get("tools")), None)
+        if offer and "tool_calls" in message:
             own_form = self.encode(self.template.written([{**offer, **USER}], message))
             text = self.decode(tuple(takewhile(lambda token: token not in self.stop, own_form)))
         rest = self.template.continuation(begun, text)

@@ -15,6 +15,7 @@ from kit.display import waiting
 from kit.hardware import Hardware, Precision, detect
 from kit.model import backend as backends
 from kit.model.cache import cache_first, resolved
+from kit.model.small_files import chat_tokenizer, read_config, template_text
 from kit.runs import changes, checkpoints, stages
 from kit.runs.folder import Run
 from kit.types import KitError
@@ -79,17 +80,8 @@ def load_model(
         if lora_rank not in (_RANK, own.r):
             print(f"The adapter keeps its own rank, {own.r}, so lora_rank={lora_rank} isn't used.")
     name = name or resolved(hardware.default_model)
-    config, words = inspect_model(name)
-    has_words = folder and (folder / "tokenizer_config.json").exists()
-    own_words = inspect_model(name, str(folder))[1] if has_words else None
-    template = _template_text(chat_template) if chat_template else ""
-    words.chat_template = template or getattr(own_words, "chat_template", "") or words.chat_template
-    if not words.chat_template:
-        raise KitError(
-            f"{name} has no chat template, so it can't be prompted. Use its instruction-tuned "
-            "version (often named -Instruct), or pass chat_template= (--chat-template) with a "
-            "template's file, or the name of a model to take it from."
-        )
+    template = template_text(chat_template) if chat_template else ""
+    config, words = read_config(name), chat_tokenizer(name, folder, template)
     Template(words, bool(thinking))  # refuses a wrong choice before the download
 
     parameters = _parameters(config)
@@ -110,11 +102,8 @@ def load_model(
     def load(how: Loaded) -> LoraPolicy:
         with waiting(f"Loading {Path(name).name}", seconds=10 + parameters * _SECONDS_EACH):
             model, tokenizer = cache_first(name, partial(loader, how, lora))
-            if folder:
-                model, tokenizer = own_adapter.attach(model, folder), own_words or tokenizer
-            if folder or template:
-                tokenizer.chat_template = words.chat_template
-            return build_policy(model, tokenizer, how)
+            model = own_adapter.attach(model, folder) if folder else model
+            return build_policy(model, words if folder or template else tokenizer, how)
 
     if loaded.precision == "fp16":
         with suppress(NotFinite):
@@ -165,39 +154,6 @@ def _trained(run: Run, **loading: Any) -> LoraPolicy:
         adapter.assign(policy.model, adapter.read(stages.weights_of(run.path, stage)))
     policy.follow(run)
     return policy
-
-
-def inspect_model(name: str, tokenizer: str = "") -> tuple[Any, Any]:
-    """Read a model's config and its tokenizer, or another's, without the weights."""
-    from transformers import AutoConfig, AutoTokenizer
-
-    def read(**options: Any) -> tuple[Any, Any]:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
-        options |= {"config": config, "trust_remote_code": False}
-        return config, AutoTokenizer.from_pretrained(tokenizer or name, **options)
-
-    try:
-        return cache_first(name, read)
-    except (OSError, ValueError) as error:
-        raise KitError(
-            f"Can't load the model {name!r}. Give a folder, or a Hub name such as "
-            "HuggingFaceTB/SmolLM2-135M-Instruct; check the spelling and the connection, and for "
-            f"a gated model log in with `hf auth login`.\n({str(error).splitlines()[0]})"
-        ) from None
-
-
-def _template_text(given: str | os.PathLike[str]) -> str:
-    source = os.fspath(given)
-    if "{{" in source:
-        return source
-    if os.path.isfile(source):
-        return Path(source).read_text("utf-8-sig")
-    with suppress(KitError, ValueError):
-        return str(inspect_model(resolved(source))[1].get_chat_template())
-    raise KitError(
-        f"chat_template={source[:80]!r} is neither a Jinja template, nor its file, nor a model "
-        "that has one. Check the spelling, and for a model on the Hub the connection."
-    )
 
 
 def _is_quantized(config: Any) -> bool:

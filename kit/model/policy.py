@@ -242,7 +242,7 @@ class LoraPolicy:
     def save_start(self, run: Run) -> None:
         """Keep the user's own adapter in a run, which then doesn't depend on the original."""
         folder = stages.base_folder(run.path)
-        if self.loaded.adapter and checkpoints.listing(folder) is None:
+        if self.loaded.adapter and checkpoints.damage(folder):
             with adapter.swapped(self.model, adapter.fresh(self.model, 0)):
                 checkpoints.write(folder, self.files([]))
 

@@ -8,6 +8,7 @@ import json
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,12 +16,12 @@ from pydantic import ValidationError
 
 from kit.rewards.scoring import _loop as event_loop
 from kit.rewards.source import load_object
+from kit.secrets import redact
 from kit.tools.schemas import arguments_of, schema_of
 from kit.types import KitError, Message
 
 Tools = Iterable[Callable[..., Any] | str]
 
-ITERATIONS, SECONDS, CHARACTERS = 3, 10.0, 2000
 _MOST_CALLS = 8  # in one reply
 
 
@@ -34,9 +35,9 @@ class Toolbox:
     def __init__(
         self,
         tools: Tools,
-        max_tool_calling_iterations: int = ITERATIONS,
-        tool_timeout: float = SECONDS,
-        max_tool_chars: int = CHARACTERS,
+        max_tool_calling_iterations: int = 3,
+        tool_timeout: float = 10.0,
+        max_tool_chars: int = 2000,
     ) -> None:
         if isinstance(tools, str) or not isinstance(tools, Iterable):
             raise KitError("Give the tools as a list of functions, such as tools=[multiply].")
@@ -73,7 +74,7 @@ class Toolbox:
             try:
                 text = self._run(**call["function"])
             except (Exception, SystemExit, _Late) as error:
-                text, failed = f"Error: {self._explained(error)}", failed + 1
+                text, failed = f"Error: {redact(self._explained(error))}", failed + 1
             results.append(_result(call, text if len(text) <= room else f"{text[:room]} [cut]"))
         return results, failed
 
@@ -85,19 +86,20 @@ class Toolbox:
         function = self.functions[name]
         checked = _checked(function, arguments)
         if inspect.iscoroutinefunction(function):
-            work = function(**checked)
+            result = function(**checked)
         elif threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGALRM"):
             # Many tools work only on the main thread, such as those with a SQLite connection.
             with _alarm(self.seconds):
-                return str(function(**checked))
+                result = function(**checked)
         else:
-            work = asyncio.to_thread(function, **checked)
-        future = asyncio.run_coroutine_threadsafe(work, event_loop())
-        try:
-            return str(future.result(self.seconds))
-        finally:
-            if future.cancel():
-                raise _Late
+            result = asyncio.to_thread(function, **checked)
+        if not inspect.iscoroutine(result):
+            return str(result)
+        future = asyncio.run_coroutine_threadsafe(result, event_loop())
+        if not wait([future], self.seconds).done:
+            future.cancel()
+            raise _Late
+        return str(future.result())
 
     def _explained(self, error: BaseException) -> str:
         if isinstance(error, _Late):

@@ -1,12 +1,14 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kit
 from kit.model import adapter
 from kit.model.backend import choose
+from kit.model.cache import cache_first
 from kit.types import KitError, Query, Sampling
 from tests import tiny
 from tests.policies import load
@@ -75,3 +77,16 @@ def test_a_template_without_a_system_role_gets_it_in_the_first_turn(policy):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     reply = policy.sample([Query(messages)], 1, Sampling(1))[0][0]
     assert "user\nBe brief.\n\nHi" in policy.tokenizer.decode(list(reply.prompt_ids))
+
+
+def test_reading_the_cache_leaves_other_threads_online(hub):
+    from huggingface_hub import constants, whoami
+
+    def read(local_files_only):
+        with pytest.raises(ConnectionError, match="offline mode"):
+            whoami()
+        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as mirror:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)  # as Unsloth does meanwhile
+            return mirror.submit(whoami).result()
+
+    assert cache_first("some/model", read) == whoami()

@@ -10,6 +10,7 @@ from typing import Any
 
 from kit.tasks.data.columns import named
 from kit.tasks.data.values import Record, json_value
+from kit.tools.calls import write_reply
 from kit.types import KitError, Message
 
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
@@ -29,6 +30,18 @@ def messages_in(value: Any, where: str) -> list[Message] | None:
     if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
         return None
     return [_message(item if isinstance(item, Mapping) else {}, where) for item in value]
+
+
+def reply_in(answer: Any, where: str) -> Any:
+    """Return the text of an answer that is given as messages, and any other answer as it is."""
+    last = answer[-1] if isinstance(answer, list) and answer else None
+    if isinstance(last, dict) and "role" not in last:
+        return last.get("content", answer)
+    if isinstance(last, dict) or (isinstance(answer, str) and '"role"' in answer):
+        with suppress(KitError):  # it may be JSON that is itself the answer
+            if (messages := messages_in(answer, where)) and messages[-1]["role"] == "assistant":
+                return write_reply(messages[-1])
+    return answer
 
 
 def _message(parts: Mapping[str, Any], where: str) -> Message:

@@ -20,9 +20,10 @@ from kit.tasks.data.columns import (
     named,
     value_at,
 )
-from kit.tasks.data.messages import messages_in, tools_in
+from kit.tasks.data.messages import messages_in, reply_in, tools_in
 from kit.tasks.data.tables import Table
 from kit.tasks.data.values import Record, cell_text
+from kit.tools.calls import write_reply
 from kit.tools.toolbox import with_tools
 from kit.types import KitError, Message, with_system
 
@@ -114,20 +115,17 @@ def _ends_with_reply(prompt: list[Message], answer: Any, column_map: ColumnMap) 
     said, expected = prompt[-1]["content"].strip(), cell_text(answer).strip()
     if isinstance(column_map.template, list):
         return bool(fields_of(column_map.template[-1]["content"])) and expected in said
-    return said == expected or not (column_map.answer and named(column_map.prompt, ["prompt"]))
+    return said in ("", expected) or not (column_map.answer and named(column_map.prompt, ["prompt"]))
 
 
 def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | None:
     """Return the row with its `prompt` and `answer`, or None if it has no prompt."""
     prompt = _prompt(row, column_map, where)
     answer = value_at(row, column_map.answer) if column_map.answer else None
-    if isinstance(answer, str):
-        answer = messages_in(answer, where) or answer
-    if isinstance(answer, list) and answer and isinstance(answer[-1], dict):
-        answer = answer[-1].get("content", answer)
+    answer = reply_in(answer, where)
     if isinstance(prompt, list) and _ends_with_reply(prompt, answer, column_map):
         # A conversation for fine-tuning ends with the reply, which the model must not be shown.
-        answer = prompt[-1]["content"] if answer is None else answer
+        answer = write_reply(prompt[-1]) if answer is None else answer
         prompt = prompt[:-1]
     if not prompt:
         return None

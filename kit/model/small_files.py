@@ -1,0 +1,73 @@
+"""A model's config, tokenizer and template. They are read first, to fail before the download."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kit.model.cache import cache_first, resolved
+from kit.types import KitError
+
+
+def read_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    return _read(name, partial(AutoConfig.from_pretrained, name))
+
+
+def read_tokenizer(name: str, wants_template: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    def read(**options: bool) -> Any:
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        if wants_template and options.get("local_files_only") and not tokenizer.chat_template:
+            raise FileNotFoundError("The template's file may be missing from the cache.")
+        return tokenizer
+
+    return _read(name, read)
+
+
+def chat_tokenizer(name: str, adapter: Path | None, template: str) -> Any:
+    """Return an adapter's tokenizer, or else its model's, with the template that is to be used."""
+    has_own = adapter and (adapter / "tokenizer_config.json").exists()
+    tokenizer = read_tokenizer(str(adapter) if has_own else name, wants_template=not template)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    if has_own and not tokenizer.chat_template:
+        tokenizer.chat_template = read_tokenizer(name, wants_template=True).chat_template
+    if not tokenizer.chat_template:
+        raise KitError(
+            f"{name} has no chat template, so it can't be prompted. Use its instruction-tuned "
+            "version (often named -Instruct), or pass chat_template= (--chat-template) with a "
+            "template's file, or the name of a model to take it from."
+        )
+    return tokenizer
+
+
+def template_text(given: str | os.PathLike[str]) -> str:
+    """Return the Jinja of a chat template that is given as text, as a file or as a model."""
+    source = os.fspath(given)
+    if "{{" in source:
+        return source
+    if os.path.isfile(source):
+        return Path(source).read_text("utf-8-sig")
+    with suppress(KitError, ValueError):
+        return str(read_tokenizer(resolved(source), wants_template=True).get_chat_template())
+    raise KitError(
+        f"chat_template={source[:80]!r} is neither a Jinja template, nor its file, nor a model "
+        "that has one. Check the spelling, and for a model on the Hub the connection."
+    )
+
+
+def _read(name: str, read: Callable[..., Any]) -> Any:
+    try:
+        return cache_first(name, partial(read, trust_remote_code=False))
+    except (OSError, ValueError) as error:
+        raise KitError(
+            f"Can't load the model {name!r}. Give a folder, or a Hub name such as "
+            "HuggingFaceTB/SmolLM2-135M-Instruct; check the spelling and the connection, and for "
+            f"a gated model log in with `hf auth login`.\n({str(error).splitlines()[0]})"
+        ) from None
