@@ -15,7 +15,7 @@ from kit.display import waiting
 from kit.hardware import Hardware, Precision, detect
 from kit.model import backend as backends
 from kit.model.cache import cache_first, resolved
-from kit.model.small_files import chat_tokenizer, read_config, template_text
+from kit.model.small_files import chat_tokenizer, read_config, read_tokenizer, template_text
 from kit.runs import changes, checkpoints, stages
 from kit.runs.folder import Run
 from kit.types import KitError
@@ -154,6 +154,11 @@ def _trained(run: Run, **loading: Any) -> LoraPolicy:
         adapter.assign(policy.model, adapter.read(stages.weights_of(run.path, stage)))
     policy.follow(run)
     return policy
+
+
+def inspect_model(name: str) -> tuple[Any, Any]:
+    """Read a model's config and tokenizer, without its weights."""
+    return read_config(name), read_tokenizer(name)
 
 
 def _is_quantized(config: Any) -> bool:

@@ -14,10 +14,9 @@ from peft import PeftConfig, load_peft_weights
 
 from kit.model import adapter
 from kit.model.cache import cache_first, resolved
-from kit.model.load import load_model
+from kit.model.load import inspect_model, load_model
 from kit.model.own_adapter import is_adapter
 from kit.model.policy import LoraPolicy
-from kit.model.small_files import read_config, read_tokenizer
 from kit.runs import stages
 from kit.runs.folder import Run
 from kit.types import KitError, Teacher
@@ -73,13 +72,12 @@ def find(teacher: Teacher, student: LoraPolicy) -> Found:
     else:
         found = Found(source, {}, {})
     try:
-        read_config(found.model)
-        words = read_tokenizer(found.model).get_vocab()
+        words = inspect_model(found.model)[1].get_vocab()
     except KitError as error:
         raise KitError(
             f"The teacher {teacher.source} must be a run folder, an adapter or a model. {error}"
         ) from None
-    if words != read_tokenizer(student.loaded.name).get_vocab():
+    if words != inspect_model(student.loaded.name)[1].get_vocab():
         raise KitError(
             f"The teacher {teacher.source} has a different tokenizer from {student.loaded.name}, "
             "so it can't score the student's tokens. Choose a teacher of the same model family."

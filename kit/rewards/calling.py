@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
 
-from kit.types import KitError, Reward, Sample
+from kit.types import KitError, Message, Reward, Sample
 
 
 class RewardError(KitError):
@@ -154,9 +154,18 @@ def plain_arguments(
 
 
 def _is_text(sample: Sample) -> bool:
+    if "tool_messages" in sample.columns:
+        return False
     if "prompt" in sample.columns:
         return isinstance(sample.columns["prompt"], str)
     return len(sample.prompt) == 1
+
+
+def _as_messages(sample: Sample) -> tuple[list[Message], list[Message]]:
+    """Return the prompt and the completion. As in TRL, that holds any calls and their results."""
+    reply = {"role": "assistant", "content": sample.reply.text}
+    completion = sample.columns.get("tool_messages") or [reply]
+    return sample.prompt[: len(sample.prompt) + 1 - len(completion)], completion
 
 
 def _ignore(*args: object, **kwargs: object) -> None:
@@ -174,8 +183,9 @@ def batch_arguments(
         offered["prompts"] = [_Prompt(prompt_text(sample)) for sample in samples]
         offered["completions"] = [_Text(sample.reply.text) for sample in samples]
     else:
-        offered["prompts"] = [[dict(message) for message in s.prompt] for s in samples]
-        offered["completions"] = [[{"role": "assistant", "content": s.reply.text}] for s in samples]
+        offered["prompts"], offered["completions"] = map(
+            list, zip(*map(_as_messages, samples), strict=True)
+        )
     offered["completion_ids"] = [list(sample.reply.ids) for sample in samples]
     offered["trainer_state"] = SimpleNamespace(
         global_step=0, max_steps=1, epoch=0.0, num_train_epochs=1, log_history=[]

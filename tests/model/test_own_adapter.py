@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import HfApi
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
@@ -62,6 +63,16 @@ def test_an_adapter_is_the_base_stage_and_trains_on_without_its_folder(tiny_mode
         torch.testing.assert_close(logits(again.model), start)
 
 
+def test_an_adapter_comes_from_the_hub(tiny_model, tmp_path, hub):
+    start, api = logits(save_adapter(tiny_model, tmp_path / "mine")), HfApi()
+    name = api.create_repo("mine").repo_id
+    api.upload_folder(repo_id=name, folder_path=tmp_path / "mine", allow_patterns="adapter_*")
+    policy = kit.load_model(name, backend="transformers")
+    torch.testing.assert_close(logits(policy.model), start)
+    assert policy.loaded.adapter == name
+
+
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
 def test_an_adapter_that_cant_be_used_gets_the_fix(tiny_model, tmp_path):
     def load(name, **options):
         return kit.load_model(name, backend="transformers", **options)

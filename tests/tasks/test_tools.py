@@ -70,7 +70,9 @@ def test_a_transcript_is_played_with_the_real_tool_and_its_result_carries_no_los
         return policy.tokenizer.decode([token for token, kept in pairs if kept == mask])
 
     assert task.score(episode) == 1
-    assert text(1).startswith("<tool_call>") and text(1).endswith(f"</tool_call><|end|>{answer}<|end|>")
+    assert text(1).startswith("<tool_call>") and text(1).endswith(
+        f"</tool_call><|end|>{answer}<|end|>"
+    )
     assert f"{answer} crates" in text(0) and "crates" not in text(1)
     prompt = policy.tokenizer.decode(list(trajectory.prompt))
     assert "Count crates." in prompt and "Be brief." in prompt and "stale" not in prompt

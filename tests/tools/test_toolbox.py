@@ -105,7 +105,10 @@ def test_the_time_limit_holds_off_the_main_thread():
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.dictionaries(st.text(max_size=5), st.integers() | st.text(max_size=9), max_size=3), st.integers(0, 80))
+@given(
+    st.dictionaries(st.text(max_size=5), st.integers() | st.text(max_size=9), max_size=3),
+    st.integers(0, 80),
+)
 def test_a_written_call_reads_back_and_any_part_of_it_gets_an_answer(arguments, cut):
     message = {"role": "assistant", "content": "So", "tool_calls": [call_of("divide", arguments)]}
     assert read_reply(write_reply(message)) == message
@@ -115,7 +118,9 @@ def test_a_written_call_reads_back_and_any_part_of_it_gets_an_answer(arguments, 
 def test_a_schema_is_the_one_that_trl_would_show():
     from transformers.utils import get_json_schema
 
-    def search(query: str, schema: list[int], kind: Literal["a", "b"], unit: str, n: int | None = 3):
+    def search(
+        query: str, schema: list[int], kind: Literal["a", "b"], unit: str, n: int | None = 3
+    ):
         """Search the index,
         and say what is there.
 

@@ -115,7 +115,9 @@ def _ends_with_reply(prompt: list[Message], answer: Any, column_map: ColumnMap) 
     said, expected = prompt[-1]["content"].strip(), cell_text(answer).strip()
     if isinstance(column_map.template, list):
         return bool(fields_of(column_map.template[-1]["content"])) and expected in said
-    return said in ("", expected) or not (column_map.answer and named(column_map.prompt, ["prompt"]))
+    return said in ("", expected) or not (
+        column_map.answer and named(column_map.prompt, ["prompt"])
+    )
 
 
 def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | None:
