@@ -16,6 +16,10 @@ from typing import Any, Literal, Protocol
 # `tools` that the conversation offers.
 Message = dict[str, Any]
 
+# What a task's good demonstrations are: moves in an environment, labels from a small set, whole
+# replies such as worked solutions, phrases of a few words, or bare final answers such as numbers.
+Demonstrates = Literal["moves", "labels", "replies", "phrases", "answers"]
+
 SPLITS = ("train", "validation", "test")
 
 
@@ -268,10 +272,12 @@ class Task:
     credit: Literal["state", "episode"] = "episode"
     max_turns: int = 10
     max_new_tokens: int = 32
+    guessed_max_new_tokens: int = 0  # the planner may replace a limit that was only a guess
     rewards: Sequence[Reward] = (Reward(environment),)
     replaced_rewards: Sequence[Reward] | None = None  # its own, if `load_task` was given others
     score_name: str = "reward"
     labels: Sequence[str] = ()  # every possible `answer`, if they are a small closed set
+    demonstrates: Demonstrates = "moves"  # the planner chooses the warm start by this
     exploration: float = 0.0  # what a failed reply loses for being common in its group
     source: Mapping[str, Any] | None = None  # what `load_task` needs to make this task again
     fingerprint: str = ""  # changes with the task's data

@@ -30,16 +30,20 @@ def note_training(task: Task, run_path: Path) -> None:
         write_json(run_path / FILE, sorted(known | questions))
 
 
-def unseen(task: Task, run_path: Path) -> Task:
-    """Return the task without the held-out questions that the run has trained on."""
-    return _without(task, set(read_json(run_path / FILE) or ()))
+def unseen(task: Task, run_path: Path, testing: bool = True) -> Task:
+    """Return the task without the held-out questions that the run has trained on.
+
+    If it is for `testing`, and not only for validation, say how many test questions that leaves.
+    """
+    return _without(task, set(read_json(run_path / FILE) or ()), testing)
 
 
-def _without(task: Task, trained: set[str]) -> Task:
+def _without(task: Task, trained: set[str], testing: bool) -> Task:
     if isinstance(task, Mixture):
-        parts = {name: _without(part, trained) for name, part in task.parts.items()}
+        parts = {name: _without(part, trained, testing) for name, part in task.parts.items()}
         return task if parts == task.parts else Mixture(parts)
-    if isinstance(task, ToolTask) and (inner := _without(task.task, trained)) is not task.task:
+    inner = _without(task.task, trained, testing) if isinstance(task, ToolTask) else task
+    if isinstance(task, ToolTask) and inner is not task.task:
         task = copy.copy(task)
         task.task, task.fingerprint = inner, fingerprint_of(task.fingerprint, inner.fingerprint)
     if not isinstance(task, DatasetTask):
@@ -50,7 +54,7 @@ def _without(task: Task, trained: set[str]) -> Task:
     }
     if all(len(records) == task.size(split) for split, records in kept.items()):
         return task
-    if dropped := task.size("test") - len(kept["test"]):
+    if testing and (dropped := task.size("test") - len(kept["test"])):
         said = f"{dropped} of the {task.size('test')} held-out questions of {task.name}"
         if not kept["test"]:
             raise KitError(

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from kit.rewards import accuracy
 from kit.rewards.answers import gold, references
 from kit.types import (
+    Demonstrates,
     Episode,
     KitError,
     Message,
@@ -53,6 +54,7 @@ class QuestionTask(Task):
     max_turns = 1
     score_name = "accuracy"
     rewards: Sequence[Reward] = (Reward(accuracy),)
+    demonstrates: Demonstrates = "answers"
     reply = ""
 
     def start(self, problem: Problem) -> Question:

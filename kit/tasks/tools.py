@@ -14,6 +14,7 @@ from kit.tasks.data.messages import messages_in
 from kit.tools.calls import read_reply, write_reply
 from kit.tools.toolbox import Toolbox
 from kit.types import (
+    Demonstrates,
     Env,
     Episode,
     KitError,
@@ -66,6 +67,8 @@ class ToolEnv:
 
 class ToolTask(Task):
     """`task` with tools. An episode is paid as a whole, and the results carry no loss."""
+
+    demonstrates: Demonstrates = "replies"
 
     def __init__(self, task: Task, toolbox: Toolbox) -> None:
         if task.max_turns > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import random
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 from kit import rewards
 from kit.rewards.answers import gold, references
+from kit.tasks.data.answers import kind_of, labels_in, working_of
 from kit.tasks.data.columns import Template, fields_of
 from kit.tasks.data.messages import unusable_columns
 from kit.tasks.data.records import ColumnMap, build_record, map_columns, prompt_text
@@ -170,6 +172,9 @@ class DatasetTask(QuestionTask):
         self.max_new_tokens = max_new_tokens or min(
             1024, max(128, lengths[len(lengths) * 19 // 20] // 2)
         )
+        self.guessed_max_new_tokens = 0 if max_new_tokens else self.max_new_tokens
+        self.labels = labels_in(answers)
+        self.demonstrates = kind_of(self.splits["train"], self.labels, self.column_map.answer)
         content = json.dumps([system, accuracy, self.splits], sort_keys=True)
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:16]
         for doubt in doubts:
@@ -186,6 +191,17 @@ class DatasetTask(QuestionTask):
                 "Training needs at least three different prompts."
             )
         return Problem(split, level, index, rows[index % len(rows)])
+
+    def demonstrate(self, env: Any, rng: random.Random, expert: bool) -> str | None:
+        """A good reply is the row's worked solution, if it has one, ending in its answer."""
+        problem, reply = env.problem, super().demonstrate(env, rng, expert)
+        if not (expert and reply and (working := working_of(problem.data))):
+            return reply
+        if not self.reply and self.mark(problem, working) == 1:
+            return working
+        ending = self.phrase(problem.data["answer"], worked=False)
+        whole = f"{working}\n{ending}" if self.reply else f"{working}\nThe answer is {ending}"
+        return whole if self.mark(problem, whole) == 1 else None
 
     @cached_property
     def _commonest(self) -> str:

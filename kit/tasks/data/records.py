@@ -9,7 +9,10 @@ from typing import Any
 
 from kit.rewards.answers import references
 from kit.rollout import text_of
+from kit.tasks.data.answers import LABEL_COLUMNS, label_column, labelled_text
 from kit.tasks.data.columns import (
+    PROMPTS,
+    WEAK_PROMPTS,
     Template,
     bind,
     fields_of,
@@ -69,6 +72,10 @@ def map_columns(
     template, fields = None, {}
     if answer:
         answer = find(answer, columns, source)
+    if not prompt and not named(columns, (*PROMPTS, *WEAK_PROMPTS)):
+        others = [name for name in columns if name != answer]
+        if answer or label_column(table.rows, others):
+            prompt = labelled_text(table.rows, others)
     if not prompt:
         used = guess_prompt([name for name in columns if name != answer], source)
     elif isinstance(prompt, str) and (prompt in columns or not fields_of(prompt)):
@@ -79,7 +86,9 @@ def map_columns(
             raise KitError(f"The prompt template names none of: {', '.join(columns)}.")
     rest = [name for name in columns if name not in used]
     if answer is None:
-        answer = guess_answer(rest, first, source)
+        # Beside a question or an instruction, a column such as `difficulty` only describes it.
+        could_label = named(rest, LABEL_COLUMNS) if named(used, PROMPTS) else rest
+        answer = guess_answer(rest, first, source) or label_column(table.rows, could_label)
     known = list(dict.fromkeys([*columns, "prompt", "answer"]))
     aliases = {new: find(old, known, source) for new, old in aliases.items()}
     system = next(iter(named(rest, ["system", "system_prompt"])), "")
