@@ -11,7 +11,8 @@ from kit import cli
 from kit.rewards.scoring import as_rewards, score
 from kit.rollout import first_prompt, play, samples_of
 from kit.tasks.data.dataset import DataWarning
-from kit.tools.calls import call_of
+from kit.tools.calls import call_of, write_reply
+from kit.tools.schemas import schema_of
 from kit.train.trajectory import trajectory_of
 from kit.types import KitError, Sampling, Scripted
 from tests.policies import load
@@ -101,32 +102,37 @@ def test_a_model_that_never_stops_calling_is_cut_short_by_the_limit_or_by_its_le
         assert len(episode_of(endless, task).turns) == 3
 
 
-def test_the_command_trains_with_a_tool_and_the_policy_then_uses_it(
-    tiny_model, tmp_path, monkeypatch
-):
+def test_a_run_from_the_command_finds_its_tool_again(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(TOOL)
     (tmp_path / "sheds.json").write_text(json.dumps(ROWS))
     train = (
         f"train --task sheds.json --tool mine.py:stock --model {tiny_model} --backend transformers "
-        "--schedule smoke --warm-start-steps 60 --warm-start-batch 2 --warm-start-learning-rate 0.01 "
-        "--steps 1 --groups 1 --group-size 4 --eval-episodes 0 --max-new-tokens 80 --out run"
+        "--schedule smoke --demonstrations expert --warm-start-steps 2 --warm-start-batch 2 "
+        "--steps 1 --groups 1 --group-size 4 --eval-episodes 0 --max-new-tokens 4 --out run"
     )
     for command in (train, "eval run --eval-episodes 2"):
         monkeypatch.setattr(sys, "argv", ["kit", *command.split()])
         with pytest.raises(SystemExit) as ended:
             cli.main()
         assert not ended.value.code
-    first, *_, last = kit.Run("run").episodes("sft")[0]["turns"]
-    assert first["reply"].startswith("<tool_call>") and "crates" in last["prompt"]
+    assert set(kit.Run("run").evaluations()["policies"]) >= {"base", "sft", "grpo", "commonest"}
+    trained = kit.load_model("run")
+    trained("Shed 3?")
+    assert "trained with the tools stock" in capsys.readouterr().out
+    exported = type(trained.tokenizer).from_pretrained("run/adapter")
+    shown = exported.apply_chat_template(transcript(3), [schema_of(stock)], tokenize=False)
+    assert "Count crates." in shown and '{"shed": 3}' in shown
 
-    def counted(shed: int) -> str:
-        """Count crates."""
-        asked.append(shed)
-        return stock(shed)
 
-    counted.__name__, asked = "stock", []
-    assert "<tool_call>" not in kit.load_model("run")("Shed 3?", tools=[counted]) and asked
+def test_a_policy_runs_the_calls_of_each_prompt_that_makes_any(policy, monkeypatch):
+    def sample(queries, n, sampling):
+        said = (query.messages[-1]["content"] for query in queries)
+        texts = (write_reply(transcript(int(s))[1]) if s.isdigit() else f"So {s}" for s in said)
+        return [[policy.chat.reply(*pair)] for pair in zip(queries, texts, strict=True)]
+
+    monkeypatch.setattr(policy, "sample", sample)
+    assert policy(["2", "what?", "3"], tools=[stock]) == ["So 22 crates", "So what?", "So 33 crates"]
 
 
 def test_tool_fields_are_read_as_openai_and_parquet_write_them():
