@@ -54,6 +54,7 @@ def describe(
             system=task.system,
             max_new_tokens=task.max_new_tokens,
             columns=_columns(task),
+            tools=list(task.toolbox.functions) if isinstance(task, ToolTask) else [],
         ),
         "environment": Environment(
             versions=hardware.versions(),

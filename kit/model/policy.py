@@ -80,6 +80,7 @@ class LoraPolicy:
         self.loaded, self.engine, self.budget = loaded, engine, budget
         self._last_turn: Work | None = None  # the KV cache that a conversation goes on from
         self.system, self.max_new_tokens = "", 64  # the defaults of a call
+        self._tools: Sequence[str] = ()  # those that a call is expected to bring
 
     def __repr__(self) -> str:
         how = self.loaded
@@ -90,7 +91,7 @@ class LoraPolicy:
     def follow(self, run: Run) -> None:
         """Answer calls with a run's system prompt and reply limit from now on."""
         saved = run.record
-        self.system = saved.task.system or ""
+        self.system, self._tools = saved.task.system or "", saved.task.tools
         self.max_new_tokens = saved.config.max_new_tokens or saved.task.max_new_tokens or 64
 
     def __call__(
@@ -143,6 +144,11 @@ class LoraPolicy:
             sampling = Sampling(limit, temperature, progress=bar.advance)
             if toolbox and toolbox.functions:
                 return self._answer_with(toolbox, queries, sampling)
+        if self._tools:
+            print(
+                f"This model was trained with the tools {', '.join(self._tools)}, and now has "
+                "none. Pass them as tools=[...], or with --tool."
+            )
             return [reply for (reply,) in self.sample(queries, 1, sampling)] if queries else []
 
     def _answer_with(

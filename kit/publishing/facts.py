@@ -18,7 +18,7 @@ from kit.publishing.scale import Scale, scale_of
 from kit.runs.checkpoints import STATE
 from kit.runs.files import read_json
 from kit.runs.folder import Run
-from kit.runs.record import RunRecord
+from kit.runs.record import RunRecord, TaskSource
 from kit.secrets import redact
 from kit.tasks.load import BUILT_IN, reload_task
 from kit.types import Task
@@ -145,7 +145,10 @@ class Facts:
         environment = self.record.environment.model_dump(exclude_defaults=True)
         teachers = {f"teacher {n}": teacher for n, teacher in enumerate(self.teachers, 1)}
         rows = {name: config[name] for name in config if name not in FREE_TO_CHANGE - {"steps"}}
-        others = self.loading | teachers | environment
+        template = (
+            {"chat_template": "not the model's own"} if self.record.model.chat_template else {}
+        )
+        others = self.loading | template | teachers | environment
         return rows | {name: _flat(value) for name, value in others.items()}
 
 
@@ -202,7 +205,11 @@ def _public(record: RunRecord) -> RunRecord:
     names = {key: _model_name(getattr(record.model, key)) for key in ("name", "adapter")}
     model = record.model.model_copy(update=names)
     source = record.task.source
-    source = source and source.model_copy(update={"source": _task_name(source.source)})
+    if source:
+        options = dict(source.options)
+        if record.task.tools and "tools" in options:
+            options["tools"] = [_task_name(tool) for tool in options["tools"]]
+        source = TaskSource(source=_task_name(source.source), options=options)
     task = record.task.model_copy(update={"name": _task_name(record.task.name), "source": source})
     teachers = [t.model_copy(update={"source": _model_name(t.source)}) for t in record.teachers]
     shown = record.model_copy(update={"model": model, "task": task, "teachers": teachers})

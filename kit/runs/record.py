@@ -52,6 +52,7 @@ class TaskRecord(_Part):
     system: str | None = ""
     max_new_tokens: int = 0
     columns: dict[str, Any] = {}  # for a table, the fields of the ColumnMap that it was read with
+    tools: list[str] = []  # the names of the functions that the model could call
 
 
 class Environment(_Part):

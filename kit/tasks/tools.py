@@ -113,7 +113,7 @@ class ToolTask(Task):
 
     def demonstrate(self, env: Any, rng: random.Random, expert: bool) -> str | None:
         """Return the transcript's next reply. A bare answer would teach the model not to call."""
-        return next(iter(env.demonstration[env.turns :]), None)
+        return next(iter(env.demonstration[env.turns :]), None) if expert else None
 
     def baselines(self) -> Mapping[str, Policy]:
         return {name: _Unaided(policy) for name, policy in self.task.baselines().items()}

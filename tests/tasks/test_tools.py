@@ -132,7 +132,11 @@ def test_a_policy_runs_the_calls_of_each_prompt_that_makes_any(policy, monkeypat
         return [[policy.chat.reply(*pair)] for pair in zip(queries, texts, strict=True)]
 
     monkeypatch.setattr(policy, "sample", sample)
-    assert policy(["2", "what?", "3"], tools=[stock]) == ["So 22 crates", "So what?", "So 33 crates"]
+    assert policy(["2", "what?", "3"], tools=[stock]) == [
+        "So 22 crates",
+        "So what?",
+        "So 33 crates",
+    ]
 
 
 def test_tool_fields_are_read_as_openai_and_parquet_write_them():

@@ -50,15 +50,14 @@ class Generator:
         self.model = model.merge_and_unload().to("cuda" if torch.cuda.is_available() else "cpu")
         tokenizer = AutoTokenizer.from_pretrained(folder / "adapter")
         ends = self.model.generation_config.eos_token_id or []
-        self.chat = Chat(
-            tokenizer, [tokenizer.eos_token_id, *([ends] if isinstance(ends, int) else ends)]
-        )
+        stop = [tokenizer.eos_token_id, *([ends] if isinstance(ends, int) else ends)]
+        self.chat = Chat(tokenizer, stop, self.settings["thinking"])
 
     def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
         return [[self._reply(query, sampling.max_new_tokens)] * n for query in queries]
 
     def _reply(self, query: Query, limit: int) -> Reply:
-        prompt = self.chat.prompt(query)
+        prompt, begun = self.chat.begin(query)
         room = getattr(self.model.config, "max_position_embeddings", 4096) - limit
         if len(prompt) > room:
             raise KitError(f"The prompt has {len(prompt)} tokens. Shorten it to {room}.")
@@ -73,7 +72,7 @@ class Generator:
             pad_token_id=self.chat.end,
         )
         ids = tuple(output[0, len(prompt) :].tolist())
-        return Reply(self.chat.decode(ids), ids, prompt, ids[-1] not in self.chat.stop)
+        return Reply(self.chat.decode(ids, begun), ids, prompt, ids[-1] not in self.chat.stop)
 
     # ZeroGPU runs this in another process, and passes on the message of a gr.Error only.
     @_showing_errors()

@@ -26,6 +26,11 @@ _UNUSED |= {"unsloth", "unsloth-zoo", "trl", "bitsandbytes", "torchao"}
 
 
 def live_files(run: Run, facts: Facts, adapter: Files) -> Files:
+    if tools := ", ".join(facts.record.task.tools):
+        raise KitError(
+            f"The model was trained with tools ({tools}), and a live Space doesn't run your code. "
+            "Publish the static Space."
+        )
     source, system = facts.record.task.source, facts.record.task.system or ""
     settings = {
         "title": facts.title,
@@ -34,6 +39,7 @@ def live_files(run: Run, facts: Facts, adapter: Files) -> Files:
         "task": source.model_dump() if source and facts.task else None,
         "levels": run.config.levels,
         "system": system,
+        "thinking": facts.record.model.thinking,
         "example": next(map(facts.question, facts.last_episodes), ""),
         "max_new_tokens": facts.max_new_tokens,
     }
