@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from kit.bench.worker import call
 from kit.bench.workload import Workload
 from kit.hardware import Hardware, default_backend
+from kit.progress import Bar
 
 
 def contenders(hardware: Hardware) -> dict[str, tuple[bool, str]]:
@@ -27,7 +26,7 @@ def race(
 ) -> list[dict[str, Any]]:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        for work in tqdm(works, desc="Benchmark", unit="workload"):
+        for work in Bar(works, desc="Benchmark", unit="workload"):
             common = {"model": model, "scratch": scratch, "work": astuple(work), "steps": steps}
             results = {
                 name: call("kit.bench.timing:time_steps", own=own, backend=backend, **common)

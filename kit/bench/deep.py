@@ -9,14 +9,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from kit.bench.models import resolve
 from kit.bench.worker import call
 from kit.bench.workload import RandomWords, Workload
 from kit.hardware import Hardware, default_backend
 from kit.model.backend import BACKENDS, choose
 from kit.model.load import load_model
+from kit.progress import Bar
 from kit.rollout import messages_of
 from kit.runs.folder import Run, register
 from kit.types import Query, Sampling
@@ -106,7 +105,7 @@ def prove(hardware: Hardware, model: str | None) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         models = {model: model} if model else _MODELS
         common = {"models": models, "scratch": scratch, "kinds": variants(hardware)}
-        for backend in tqdm(backends, desc="Checking", unit="back end"):
+        for backend in Bar(backends, desc="Checking", unit="back end"):
             found = call("kit.bench.deep:try_backend", backend=backend, **common)
             rows += found if isinstance(found, list) else [{"backend": backend} | failed | found]
     return rows

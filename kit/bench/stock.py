@@ -32,6 +32,11 @@ class _TorchLogProbs:
         return log_probs.gather(1, labels[:, None])[:, 0], entropy, None, None, None
 
 
+def rows_that_fit(rows: int, length: int, tokens: float) -> int:
+    """Return the largest micro-batch that divides a step's rows evenly and fits in `tokens`."""
+    return max((n for n in range(1, rows + 1) if rows % n == 0 and n * length <= tokens), default=1)
+
+
 def stock_trainer(
     policy: LoraPolicy,
     config: Config,

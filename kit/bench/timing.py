@@ -35,15 +35,12 @@ def _trainer(own: bool, policy: LoraPolicy, config: Config, work: Workload) -> A
         reference, teachers = adapter.snapshot(policy.model), Teachers([], policy, task)
         step = GrpoStep(policy, config, experience, reference, teachers)
         return Trainer(policy, config, step, work.reply_tokens)
-    from kit.bench.stock import stock_trainer
+    from kit.bench.stock import rows_that_fit, stock_trainer
 
     problems = [task.problem("train", 0, i) for i in range(config.steps * work.prompts)]
-    # The largest even split that holds _STOCK_TOKENS, or on a GPU 1.5 times the kit's limit.
-    rows, length = work.prompts * work.replies, work.prompt_tokens + work.reply_tokens
     most = 1.5 * policy.budget.tokens if policy.loaded.hardware.gpu else _STOCK_TOKENS
-    at_once = max(
-        (n for n in range(1, rows + 1) if rows % n == 0 and n * length <= most), default=1
-    )
+    length = work.prompt_tokens + work.reply_tokens
+    at_once = rows_that_fit(work.prompts * work.replies, length, most)
     prompts = [task.start(problem).prompt() for problem in problems]
     exact = {"min_new_tokens": work.reply_tokens}
     return stock_trainer(policy, config, prompts, noise, at_once, generation_kwargs=exact)

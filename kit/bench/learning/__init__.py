@@ -1,0 +1,1 @@
+"""`bench --learning`: what the kit and stock TRL each learn in the same minutes."""

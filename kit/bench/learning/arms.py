@@ -1,0 +1,131 @@
+"""Trains one arm on one task against the clock, and scores it along the way."""
+
+from __future__ import annotations
+
+import platform
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from kit import api
+from kit.bench.learning import curves
+from kit.bench.learning.curves import Curve, Point
+from kit.bench.models import resolve
+from kit.config import Config
+from kit.evaluation.measure import measure, plan_of
+from kit.hardware import default_backend
+from kit.model.load import load_model
+from kit.runs import stages
+from kit.runs.folder import Run
+from kit.tasks.load import load_task
+from kit.types import Task
+
+if TYPE_CHECKING:
+    from kit.model.policy import LoraPolicy
+
+# An arm yields this at each mark, while the policy has that moment's weights.
+_Progress = tuple[float, float, int, int]  # the mark in minutes, seconds, steps and replies
+
+# No warm start shows a true reply. Nothing validates, or stops a run that isn't learning.
+_FIXED: dict[str, Any] = {
+    "schedule": "smoke",
+    "demonstrations": "format",
+    "validate_every": 0,
+    "guards": False,
+    "save_every": 0,
+}
+
+
+def train_until(
+    seconds: float, policy: LoraPolicy, task: Task, folder: Path, settings: Any, rewards: Any = None
+) -> list[dict[str, Any]]:
+    """Go on with GRPO while another step fits in `seconds`, and return the rows of all steps."""
+    while True:
+        done = stages.steps_taken(folder)
+        rows = [row for row in Run(folder).metrics() if row["stage"] == "grpo"][:done]
+        times = [row["step_time"] for row in rows]
+        # Steps vary, as tied groups cost less. So aim short, and at most double the count.
+        fitting = int((seconds - sum(times)) / (1.2 * fmean(times[-10:]))) if times else 1
+        if fitting < 1:
+            return rows
+        run = Run(folder, **settings | {"steps": done + min(fitting, max(done, 4))})
+        api.grpo(policy, task, run, rewards=rewards)
+
+
+def _marks(minutes: float) -> list[float]:
+    """Return when to score: after 1, 2, 4, ... minutes, and at the end."""
+    return [*(2.0**power for power in range(16) if 2**power < 0.75 * minutes), minutes]
+
+
+def _machine(policy: LoraPolicy) -> str:
+    import torch
+
+    if policy.loaded.hardware.gpu:
+        return policy.loaded.hardware.name
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.machine()}, threads: {torch.get_num_threads()}"
+
+
+def _kit(
+    policy: LoraPolicy, task: Task, start: Run, folder: Path, settings: Any, marks: Sequence[float]
+) -> Iterator[_Progress]:
+    if not stages.steps_taken(folder):
+        without = shutil.ignore_patterns(curves.FILE)
+        shutil.copytree(start, folder, ignore=without, dirs_exist_ok=True)
+    for mark in marks:
+        rows = train_until(60 * mark, policy, task, folder, settings)
+        replies = sum(round(r["completions/tokens"] / r["completions/mean_length"]) for r in rows)
+        with policy.stage(Run(folder), "grpo"):
+            yield mark, sum(row["step_time"] for row in rows), len(rows), replies
+
+
+def _stock(
+    policy: LoraPolicy, task: Task, settings: Any, marks: Sequence[float]
+) -> Iterator[_Progress]:
+    from kit.bench.learning.stock import train_stock
+    from kit.model import adapter
+
+    for mark, saved in train_stock(policy, task, Config(**settings), marks).items():
+        adapter.assign(policy.model, saved.weights)
+        yield mark, saved.seconds, saved.steps, saved.replies
+
+
+def train_arm(
+    arm: str, folder: str, source: Any, minutes: float, setup: Any, settings: Any
+) -> dict[str, Any]:
+    """Make the task's shared start if it is missing, and then add to the arm's curve."""
+    task, own, shared = load_task(**source), Path(folder, arm), _FIXED | setup["settings"]
+    backend = "transformers" if arm == "trl" else default_backend()
+    policy = load_model(resolve(setup["model"], Path(folder).parent), backend=backend)
+    start = Run(Path(folder, curves.START), **shared)
+    api.warm_start(policy, task, start)
+    evaluation = Config(**shared, validation_episodes=shared["eval_episodes"])
+    plan, machine = plan_of(task, evaluation, setup["split"]), _machine(policy)
+
+    if not (first := curves.read(start.path)):
+        found = measure(policy, task, plan, task.rewards)
+        point = Point(list(found.scores), machine)
+        first = Curve(settings=setup, points=[point], score_name=found.score_name)
+        for name, baseline in task.baselines().items():
+            first.baselines[name] = measure(baseline, task, plan, task.rewards).mean
+        first.save(start.path)
+
+    # Stock TRL saves no checkpoint here, so with more minutes it starts again.
+    curve = (arm != "trl" and curves.read(own)) or Curve(settings=settings)
+    marks = [mark for mark in _marks(minutes) if mark > curve.minutes]
+    if arm == "trl":
+        training = _stock(policy, task, shared | settings, marks)
+    else:
+        training = _kit(policy, task, start, own, shared | settings, marks)
+    for mark, seconds, steps, replies in training:
+        before = (curve.points or first.points)[-1]
+        scores = before.scores
+        if steps != before.steps:
+            scores = list(measure(policy, task, plan, task.rewards).scores)
+        curve.points.append(Point(scores, machine, mark, seconds, steps, replies))
+        curve.save(own)
+    return {}
