@@ -107,10 +107,11 @@ def changes_between(
     saved = max(old.episodes, new.episodes, key=len)
 
     def change(place: int) -> Change:
-        episode = saved[place] if place < len(saved) else {"turns": [{"prompt": ""}]}
+        episode = saved[place] if place < len(saved) else {}
+        prompt = episode["turns"][0]["prompt"] if episode else ""
         return Change(
             place + 1,
-            episode.get("question") or episode["turns"][0]["prompt"],
+            episode.get("question") or prompt,
             episode.get("answer") or "",
             _replies(old, place),
             _replies(new, place),

@@ -177,7 +177,8 @@ class Comparison:
         for name in self._baselines:
             replies = {turn["reply"] for e in self.policies[name].episodes for turn in e["turns"]}
             if len(replies) == 1:
-                notes.append(f"The baseline {name} always replies {shortened(*replies, 80)!r}.")
+                only = shortened(replies.pop(), 80)
+                notes.append(f"The baseline {name} always replies {only!r}.")
         if len(self._models) > 1:
             notes.append(self.changes().summary)
         return notes
