@@ -1,12 +1,15 @@
 """Built-in rewards. Pass the functions as they are; call the makers to get one.
 
 Functions: accuracy, exact, numeric, mathematical, similarity, repetition.
-Makers: tags(...), regex(...), json_object(...), overlong(...), Judge(...).
+Makers: tags(...), regex(...), json_object(...), json_schema(...), sql_result(...),
+overlong(...), Judge(...).
 """
 
 from kit.rewards.answers import accuracy, exact, mathematical, numeric
 from kit.rewards.formats import json_object, regex, tags
 from kit.rewards.judge import Judge
+from kit.rewards.schema import json_schema
+from kit.rewards.sql import sql_result
 from kit.rewards.text import overlong, repetition, similarity
 
 __all__ = [
@@ -14,11 +17,13 @@ __all__ = [
     "accuracy",
     "exact",
     "json_object",
+    "json_schema",
     "mathematical",
     "numeric",
     "overlong",
     "regex",
     "repetition",
     "similarity",
+    "sql_result",
     "tags",
 ]

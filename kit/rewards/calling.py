@@ -101,6 +101,18 @@ def _identifier(column: str) -> str:
     return re.sub(r"\W+", "_", column.strip()).casefold()
 
 
+def column_of(row: Mapping[str, Any], column: str, reward: str, instead: str) -> Any:
+    """Return the value that a built-in reward was told to read. `instead` could replace it."""
+    for name in (column, *row):
+        if name in row and _identifier(name) == _identifier(column):
+            return row[name]
+    columns = [n for n in row if n not in ("prompt", "completion_ids", "truncated")]
+    raise RewardError(
+        f"Reward `{reward}` reads the column `{column}`, but the task's other columns are: "
+        f'{", ".join(columns) or "none"}. Give it column="NAME", or {instead}.'
+    )
+
+
 def _copied(value: Any) -> Any:
     """Copy a column's lists and dicts, so that a reward that changes them spoils no other call."""
     if type(value) is dict:

@@ -10,6 +10,7 @@ from kit.rewards.quantities import NEGATION, number, plain_maths
 
 _THOUGHT = re.compile(r"(?is)\A.*</(?:think|reasoning)>")
 _TAGGED = re.compile(r"(?is)<answer>((?:(?!<answer>).)*?)</answer>")
+_FENCED = re.compile(r"(?s)```(?:[\w+-]*[ \t\r]*\n|(?i:sql|json) )?(.*?)```")
 _HASHES = re.compile(r"(?m)(?<!#)####(?!#)[ \t]*(\S.*)$")
 _STATED = re.compile(r"(?im)\banswer(?:\*\*)?(?: is\b:?|:)(?:\*\*)?\s*(\S.*?)(?=\.\s|$)")
 # The words around a mark can take it back: "not \boxed{5}", "\boxed{5} or 6".
@@ -67,6 +68,13 @@ def final_answer(reply: str) -> tuple[str, bool] | None:
                 return None
             text, marked = found[-1], True
     return text.strip(), marked
+
+
+def code_blocks(reply: str) -> list[str]:
+    """Return the fenced blocks of a reply's answer, or the whole answer if it has none."""
+    text = _THOUGHT.sub("", reply)
+    text = (_TAGGED.findall(text) or [text])[-1]
+    return [block.strip() for block in _FENCED.findall(text) or [text]]
 
 
 def choice(text: str) -> tuple[str, str] | None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from kit.types import KitError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-def made_by(function: Callable[..., float], *arguments: object) -> Callable[..., float]:
+
+def made_by(function: Function, *arguments: object, **keywords: object) -> Function:
     """Note on a reward the call that makes it again, for a published run's recipe."""
-    call = f"kit.rewards.{function.__name__}({', '.join(map(repr, arguments))})"
-    vars(function)["expression"] = call
+    written = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in keywords.items())]
+    vars(function)["expression"] = f"kit.rewards.{function.__name__}({', '.join(written)})"
     return function
 
 
@@ -43,8 +46,13 @@ def regex(pattern: str | re.Pattern[str]) -> Callable[[str], float]:
     return made_by(regex, pattern) if isinstance(pattern, str) else regex
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
+def parse_json(text: str) -> Any:
+    """Read JSON, which has no NaN or Infinity although Python's reader takes them."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
 
 
 def json_object(*keys: str) -> Callable[[str], float]:
@@ -52,7 +60,7 @@ def json_object(*keys: str) -> Callable[[str], float]:
 
     def json_object(completion: str) -> float:
         try:
-            value = json.loads(completion, parse_constant=_refuse)
+            value = parse_json(completion)
         except (ValueError, RecursionError):
             return 0.0
         return float(isinstance(value, dict) and all(key in value for key in keys))

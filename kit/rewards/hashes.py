@@ -66,6 +66,8 @@ def _body_and_names(function: Any) -> tuple[Any, dict[str, Any]]:
         owner = getattr(function, "__self__", function)
         names = {k: v for k, v in getattr(owner, "__dict__", {}).items() if k[0] != "_"}
         function = getattr(function, "__func__", type(function).__call__)
+    if not is_users(function):  # a built-in hashes the file or the schema that it was given
+        names |= getattr(function, "digests", {})
     with suppress(TypeError, ValueError):  # it isn't written in Python, or a variable is unset
         outside = inspect.getclosurevars(function)
         names |= outside.nonlocals

@@ -12,8 +12,9 @@ import reprlib
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from kit.rewards.calling import (
     RewardError,
@@ -26,6 +27,8 @@ from kit.rewards.calling import (
 from kit.types import KitError, Reward, Sample
 
 __all__ = ["RewardError", "Scores", "as_rewards", "score"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,11 @@ def as_rewards(items: Iterable[Reward | Callable[..., Any]]) -> list[Reward]:
         weight: object = reward.weight
         if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
             raise KitError(f"Reward `{reward.name}` has the weight {weight!r}. Give it a number.")
+        if type(reward.concurrency) is not int or not 1 <= reward.concurrency <= 256:
+            raise KitError(
+                f"Reward `{reward.name}` has the concurrency {reward.concurrency!r}. Give it a "
+                "whole number from 1 to 256."
+            )
         name = stem = reward.name.strip("<>")
         count = 1
         while name in rewards:
@@ -67,7 +75,7 @@ def as_rewards(items: Iterable[Reward | Callable[..., Any]]) -> list[Reward]:
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
+def event_loop() -> asyncio.AbstractEventLoop:
     # A notebook's own loop is busy running the cell. This one lasts, because async clients bind
     # themselves to the first loop they meet.
     loop = asyncio.new_event_loop()
@@ -82,7 +90,26 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(count, thread_name_prefix="kit-reward")
+    try:
+        yield pool
+    finally:  # after an error or the stop button, the calls that haven't begun are dropped
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _each(function: Callable[[Any], T], items: Sequence[Any], concurrency: int) -> list[T]:
+    """Map in order. With a concurrency of 1, that stays on the caller's thread."""
+    if concurrency == 1:
+        return [function(item) for item in items]
+    with _threads(concurrency) as pool:
+        return list(pool.map(function, items))
+
+
 def _raised(reward: Reward, error: BaseException, where: str) -> RewardError:
+    if isinstance(error, RewardError):
+        return RewardError(f"{error}\n{where}")
     frames = traceback.extract_tb(error.__traceback__)[1:]
     line = f"\n  at {frames[0].filename}:{frames[0].lineno}: {frames[0].line}" if frames else ""
     what = f"raised {type(error).__name__}: {error}"
@@ -96,13 +123,16 @@ def _raised(reward: Reward, error: BaseException, where: str) -> RewardError:
 
 def _call(reward: Reward, calls: Sequence[tuple[Mapping[str, Any], str]]) -> list[Any]:
     """Make the calls, async ones all at once. Each comes with the sample to blame."""
-    results = []
-    for arguments, where in calls:
+
+    def start(call: tuple[Mapping[str, Any], str]) -> Any:
+        arguments, where = call
         try:
             result = reward.function(**arguments)
-            results.append(list(result) if isinstance(result, Iterator) else result)
+            return list(result) if isinstance(result, Iterator) else result
         except (Exception, SystemExit) as error:
             raise _raised(reward, error, where) from error
+
+    results = _each(start, calls, reward.concurrency)
     if not any(map(inspect.isawaitable, results)):
         return results
 
@@ -121,7 +151,7 @@ def _call(reward: Reward, calls: Sequence[tuple[Mapping[str, Any], str]]) -> lis
             for task in tasks:
                 task.cancel()
 
-    future = asyncio.run_coroutine_threadsafe(finish_all(), _loop())
+    future = asyncio.run_coroutine_threadsafe(finish_all(), event_loop())
     try:
         return future.result()
     finally:
@@ -194,7 +224,10 @@ def _score_one(
         return []
     signature = signature_of(reward)
     if signature.batched:
-        values = _score_batch(reward, signature, samples, trainer)
+        size, alone = math.ceil(len(samples) / reward.concurrency), replace(reward, concurrency=1)
+        parts = [samples[start : start + size] for start in range(0, len(samples), size)]
+        score_part = functools.partial(_score_batch, alone, signature, trainer=trainer)
+        values = [value for part in _each(score_part, parts, reward.concurrency) for value in part]
     else:
         arguments = plain_arguments(reward, signature, samples)
         values = _call(reward, list(zip(arguments, map(describe, samples), strict=True)))
@@ -206,7 +239,13 @@ def score(
 ) -> Scores:
     """Score every sample. A total is None only when every reward with a weight says None."""
     named = as_rewards(rewards)
-    components = {reward.name: _score_one(reward, samples, trainer_kwargs) for reward in named}
+    score_with = functools.partial(_score_one, samples=samples, trainer=trainer_kwargs)
+    with _threads(len(named)) as pool:
+        begun = {r.name: pool.submit(score_with, r) for r in named if r.concurrency > 1}
+        others = {r.name: score_with(r) for r in named if r.name not in begun}
+        components = {
+            r.name: begun[r.name].result() if r.name in begun else others[r.name] for r in named
+        }
     totals: list[float | None] = []
     for index in range(len(samples)):
         weighted = [(reward.weight, components[reward.name][index]) for reward in named]

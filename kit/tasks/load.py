@@ -25,6 +25,7 @@ BUILT_IN = {
     "layout": "kit.tasks.layout.task:LayoutTask",
     "guess": "kit.tasks.guess:GuessTask",
     "lookup": "kit.tasks.lookup:LookupTask",
+    "sql": "kit.tasks.sql:SqlTask",
 }
 PREFIXED = {
     "openenv": "kit.tasks.openenv.client:OpenEnvTask",

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kit.rewards.scoring import _loop as event_loop
+from kit.rewards.scoring import event_loop
 from kit.rewards.source import load_object
 from kit.secrets import redact
 from kit.tools.schemas import arguments_of, schema_of

@@ -2,6 +2,7 @@ import asyncio
 import functools
 import math
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -161,3 +162,36 @@ def test_names_are_made_unique():
 def test_a_malformed_list_of_rewards_is_refused(items):
     with pytest.raises(KitError):
         as_rewards(items)
+
+
+def test_concurrent_rewards_overlap_each_other_and_keep_their_order():
+    everyone = threading.Barrier(7, timeout=20)  # opens only if all the calls are under way at once
+
+    def plain(completion):
+        everyone.wait()
+        return len(completion)
+
+    def batched(completions):
+        everyone.wait()
+        return [-len(completion) for completion in completions]
+
+    def ordinary(completions):
+        everyone.wait()
+        return [threading.current_thread() is threading.main_thread()] * len(completions)
+
+    rewards = [ordinary, Reward(plain, concurrency=4), Reward(batched, concurrency=2)]
+    assert [*score(rewards, samples("a", "bb", "ccc", "dddd")).components.items()] == [
+        ("ordinary", [1, 1, 1, 1]),
+        ("plain", [1, 2, 3, 4]),
+        ("batched", [-1, -2, -3, -4]),
+    ]
+
+
+def test_a_concurrent_reward_that_fails_names_the_reply():
+    def picky(completion):
+        return sys.exit(3) if completion == "bad" else 1
+
+    with pytest.raises(KitError, match=r"(?s)`picky` called sys.exit\(3\).*reply:  'bad'"):
+        score([Reward(picky, concurrency=2)], samples("good", "bad", "good"))
+    with pytest.raises(KitError, match="concurrency 0"):
+        score([Reward(picky, concurrency=0)], samples("good"))
