@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kit.display import waiting
 from kit.hub.auth import check_name
 from kit.publishing import targets
 from kit.publishing.documents import update_blog, update_readme
-from kit.publishing.export.card import card_metadata, model_card
+from kit.publishing.export.card import card_metadata, gguf_card, model_card
+from kit.publishing.export.quantized import FILE, Conversion, Scores
 from kit.publishing.export.weights import export
 from kit.publishing.facts import Facts, facts_of
 from kit.publishing.formatting import render
 from kit.publishing.recipe import recipe_of
+from kit.publishing.space.browser import browser_part
 from kit.publishing.space.live import LIVE_METADATA, live_files
 from kit.publishing.space.static import space_files, space_metadata
 from kit.publishing.space.write_up import pictures_of
@@ -23,22 +26,25 @@ from kit.publishing.targets import MANIFEST, README, Files, Manifest, Repo
 from kit.runs.files import saving
 from kit.runs.folder import Run, existing
 from kit.secrets import hub_token
-from kit.types import KitError
+from kit.tasks.load import reload_task
+from kit.types import KitError, Task
 
 
 @dataclass(frozen=True)
 class Published:
-    """Where the files are. `url` is None if nothing was uploaded."""
+    """Where the files are. `url` is None if nothing was uploaded. A GGUF file has `scores`."""
 
     folder: Path
     url: str | None = None
     private: bool = True
+    scores: Scores | None = None
 
     def __str__(self) -> str:
+        scored = f" {self.scores}" if self.scores else ""
         if self.url is None:
-            return f"Built in {self.folder}. Nothing was uploaded."
+            return f"Built in {self.folder}. Nothing was uploaded.{scored}"
         who = "private: only you can open it" if self.private else "public"
-        return f"Published at {self.url} ({who}). A copy is in {self.folder}."
+        return f"Published at {self.url} ({who}). A copy is in {self.folder}.{scored}"
 
     def _repr_html_(self) -> str:
         index = self.folder / "index.html"
@@ -54,13 +60,20 @@ def publish(
     live: bool = False,
     folder: str | os.PathLike[str] | None = None,
     reward_code: bool = False,
+    browser: bool = False,
+    task: Task | None = None,
 ) -> Published:
     """Build the run's Space in `folder` (RUN/space), and upload it if there is a repo and a token.
 
     The Space is a static page, or with `live` a Gradio app that runs the adapter. A new repo is
     private unless `private` is False; an existing one changes only if `private` is given. With
     `reward_code`, the recipe that repeats the run includes the rewards that you wrote.
+
+    With `browser`, the static page holds the model, and visitors ask it questions in their own
+    browsers. That needs the `task`, if the run can't load it again, as with a DataFrame.
     """
+    if live and browser:
+        raise KitError("A live Space runs the model itself. Choose live=True or browser=True.")
     run = existing(run)
     facts = facts_of(run)
     if not (facts.steps or facts.results):
@@ -74,11 +87,19 @@ def publish(
     public_repo = place.repo.id if place.repo and not place.repo.private else None
     metadata = space_metadata(facts) | (LIVE_METADATA if live else {})
     with targets.scratch_folder() as scratch:
-        files: Files = space_files(run, facts, recipe, blog.body, pictures, public_repo, scratch)
+        asking = browser_part(run, facts, task or _task_of(run), scratch) if browser else None
+        files: Files = space_files(
+            run, facts, recipe, blog.body, pictures, public_repo, scratch, browser=asking
+        )
+        if asking:
+            files, metadata = {**files, **asking.files}, {**metadata, **asking.metadata}
         if live:
             files = {**files, **live_files(run, facts, export(run, facts, scratch, False)[0])}
         place.build(files, render("space.md"), metadata, blog.fingerprint)
-    return place.upload(facts, space=True, live=live, reward_code=reward_code)
+    if not (live or browser) and {len(e["turns"]) for e in facts.last_episodes} == {1}:
+        print("To let visitors ask the model in their browsers, pass browser=True (--browser).")
+    shown = {"space": True, "live": live, "gguf": FILE in files, "reward_code": reward_code}
+    return place.upload(facts, asking.scores if asking else None, **shown)
 
 
 def publish_model(
@@ -88,19 +109,52 @@ def publish_model(
     private: bool | None = None,
     merged: bool = False,
     folder: str | os.PathLike[str] | None = None,
+    gguf: bool = False,
+    quantization: str = "q8_0",
+    task: Task | None = None,
 ) -> Published:
-    """Export the adapter or the `merged` model, check it, and upload it as `publish` does.
+    """Export the adapter, the `merged` model or a `gguf` file, and upload it as `publish` does.
 
-    The default `folder` is RUN/model, or RUN/merged.
+    The default `folder` is RUN/model, RUN/merged or RUN/gguf. A GGUF file has the `quantization`
+    "q8_0" or "f16", and is scored on the run's task. Pass the `task` if the run can't load it again.
     """
+    if merged and gguf:
+        raise KitError("A GGUF file is merged already. Choose merged=True or gguf=True.")
     run = existing(run)
-    folder = Path(folder or run.path / ("merged" if merged else "model"))
+    kind = "gguf" if gguf else "merged" if merged else "model"
+    folder = Path(folder or run.path / kind)
     place, facts = _Destination(run, folder, repo, private, sdk=None), facts_of(run)
+    name, scores = place.repo.id if place.repo else folder.as_posix(), None
+    files: Files
     with targets.scratch_folder() as scratch:
-        weights, check = export(run, facts, scratch, merged)
-        card = model_card(facts, place.repo.id if place.repo else folder.as_posix(), merged, check)
-        place.build(weights, card, card_metadata(facts, merged))
-    return place.upload(facts, space=False, live=False, reward_code=False)
+        if gguf:
+            conversion = Conversion(run, facts, task or _task_if_any(run), quantization)
+            file, check = conversion.write(scratch)
+            files = {FILE: file, "Modelfile": conversion.modelfile().encode()}
+            scores = conversion.scores()
+            card = gguf_card(facts, check, conversion, scores)
+        else:
+            files, check = export(run, facts, scratch, merged)
+            card = model_card(facts, name, kind, check)
+        place.build(files, card, card_metadata(facts, kind))
+    return place.upload(facts, scores, space=False, live=False, gguf=gguf, reward_code=False)
+
+
+def _task_of(run: Run) -> Task:
+    if source := run.record.task.source:
+        return reload_task(source.model_dump())
+    raise KitError(
+        f"The task of {run.path} was made in code, so the run can't make it again. Pass it as "
+        "task=, or name it with --task."
+    )
+
+
+def _task_if_any(run: Run) -> Task | None:
+    try:
+        return _task_of(run)
+    except KitError as error:
+        print(f"The GGUF file won't be scored. {error}")
+        return None
 
 
 class _Destination:
@@ -139,10 +193,13 @@ class _Destination:
         encoded = {name: text.encode(errors="replace") for name, text in texts.items()}
         targets.write({**files, **encoded}, self.folder, self.built.manifest)
 
-    def upload(self, facts: Facts, **shown: bool) -> Published:
+    def upload(self, facts: Facts, scores: Scores | None, **shown: bool) -> Published:
         """Say what others will see, and then upload the built folder."""
         print(" ".join(render("visible.txt", facts=facts, repo=self.repo, **shown).split()))
         if self.repo is None:
-            return Published(self.folder)
-        self.repo.upload({name: self.folder / name for name in (*self.names, MANIFEST)})
-        return Published(self.folder, self.repo.url, self.repo.private)
+            return Published(self.folder, scores=scores)
+        files = {name: self.folder / name for name in (*self.names, MANIFEST)}
+        size = sum(path.stat().st_size for path in files.values())
+        with waiting(f"Uploading {size / 1e6:,.0f} MB", seconds=5 + size / 2e7):
+            self.repo.upload(files)
+        return Published(self.folder, self.repo.url, self.repo.private, scores)

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kit.display import waiting
 from kit.publishing.facts import Facts
 from kit.runs.checkpoints import MARKER, STATE, damage
 from kit.runs.files import read_json
@@ -94,13 +95,13 @@ def _distance(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def _reload(*arguments: str) -> dict[str, list[float]]:
-    print("Checking the export with plain transformers and PEFT...")
-    done = subprocess.run(
-        [sys.executable, "-P", Path(__file__).with_name("reload.py"), *arguments],
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
+    with waiting("Checking the export with plain transformers and PEFT", seconds=40):
+        done = subprocess.run(
+            [sys.executable, "-P", Path(__file__).with_name("reload.py"), *arguments],
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
+            text=True,
+        )
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2]
         if os.strerror(errno.ENOSPC) in done.stderr:

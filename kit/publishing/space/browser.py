@@ -1,0 +1,92 @@
+"""The part of a static Space that runs the model in the visitor's browser."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kit.publishing.export.form import form_of, pieces
+from kit.publishing.export.quantized import FILE, Conversion, Scores
+from kit.publishing.facts import Facts
+from kit.publishing.space.wllama import wllama_files
+from kit.publishing.targets import Files
+from kit.rollout import first_prompt
+from kit.runs.folder import Run
+from kit.secrets import redact
+from kit.types import Task
+
+MOST_BYTES = 900_000_000  # a Space holds 1 GB, and a browser needs the whole model in memory
+_PROMPT_TOKENS = 2048  # a browser sets aside the memory for these when the model starts
+_EXAMPLES = 5
+# A browser allows threads only on a page with these headers. Without them, wllama uses one.
+_HEADERS = {
+    "cross-origin-embedder-policy": "require-corp",
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "cross-origin",
+}
+
+
+@dataclass(frozen=True)
+class Browser:
+    """What the Space needs to run the model, or in `absent` why it doesn't."""
+
+    absent: str = ""
+    files: Files = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)  # for ask.js
+    labels: Sequence[str] = ()
+    megabytes: int = 0
+    scores: Scores | None = None
+
+
+def browser_part(run: Run, facts: Facts, task: Task, scratch: Path) -> Browser | None:
+    if task.max_turns > 1:
+        print("Only a task of single questions runs in the browser. This Space has its replays.")
+        return None
+    conversion = Conversion(run, facts, task, "q8_0")
+    if absent := _absence(conversion):
+        print(f"{absent} The Space is built without it.")
+        return Browser(absent)
+    runtime = wllama_files()
+    file, _ = conversion.write(scratch)
+    sizes = {name: len(data) for name, data in runtime.items()} | {FILE: file.stat().st_size}
+
+    task, chat = conversion.task or task, conversion.chat
+    form = form_of(task)
+    # The examples are held-out questions that the page shows anyway.
+    shown = [task.problem("test", e["level"], e["index"]) for e in facts.last_episodes[:_EXAMPLES]]
+    prompts = [first_prompt(task, problem) for problem in shown]
+    longest = max((len(chat.encode(chat.render(prompt))) for prompt in prompts), default=0)
+    text, begun = chat.template.prompt(form.messages)
+    settings = {
+        "file": FILE,
+        "sizes": sizes,
+        "prompt": pieces(text),
+        "replyStart": pieces(begun),
+        "examples": [values for p in prompts if (values := form.values_in(p, chat.render))],
+        "maxNewTokens": facts.max_new_tokens,
+        "context": min(conversion.context, max(_PROMPT_TOKENS, 2 * longest) + facts.max_new_tokens),
+    }
+    script = Path(__file__).parents[1] / "templates" / "ask.js"
+    return Browser(
+        files={FILE: file, "ask.js": script, **runtime},
+        metadata={"custom_headers": _HEADERS},
+        settings=redact(settings),
+        labels=form.labels,
+        megabytes=math.ceil((sizes[FILE] + sizes["wllama/main.wasm"]) / 1e6),
+        scores=conversion.scores(),
+    )
+
+
+def _absence(conversion: Conversion) -> str:
+    if conversion.obstacle:
+        return f"This model can't run in a browser: {conversion.obstacle}."
+    if conversion.size > MOST_BYTES:
+        return (
+            f"This model is too large to run in a browser: it takes {conversion.size / 1e6:,.0f} "
+            f"MB, and the limit is {MOST_BYTES / 1e6:,.0f} MB."
+        )
+    return ""
