@@ -116,7 +116,7 @@ def publish_model(
     """Export the adapter, the `merged` model or a `gguf` file, and upload it as `publish` does.
 
     The default `folder` is RUN/model, RUN/merged or RUN/gguf. A GGUF file has the `quantization`
-    "q8_0" or "f16", and is scored on the run's task. Pass the `task` if the run can't load it again.
+    "q8_0" or "f16", and is scored on the run's task. Pass `task` if the run can't load it again.
     """
     if merged and gguf:
         raise KitError("A GGUF file is merged already. Choose merged=True or gguf=True.")

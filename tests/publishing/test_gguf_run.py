@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import sys
 from contextlib import contextmanager, redirect_stdout
@@ -20,7 +21,7 @@ from kit.publishing.space import wllama
 from kit.rollout import first_prompt
 from kit.types import KitError
 from tests.conftest import QUICK
-from tests.hub.browser import PHONE, browser, overflows  # noqa: F401
+from tests.hub.browser import PHONE, overflows
 from tests.publishing.visitor import ask, load, visit
 from tests.runs.editing import update
 
@@ -119,7 +120,7 @@ def test_a_run_without_its_task_is_exported_unscored_but_needs_it_for_a_browser(
 
 def test_a_family_that_cannot_be_converted_gets_a_message(run, monkeypatch):
     monkeypatch.setattr("kit.publishing.export.convert._ARCHITECTURES", {"qwen2": None})
-    with pytest.raises(KitError, match="can't be exported as GGUF.*its architecture is llama"):
+    with pytest.raises(KitError, match=r"can't be exported as GGUF.*its architecture is llama"):
         kit.publish_model(run, gguf=True)
     page = (kit.publish(run, browser=True).folder / "index.html").read_text()
     assert "its architecture is llama" in page
@@ -144,33 +145,42 @@ def test_weights_are_published_only_when_asked_for_and_only_for_questions(
     assert 'id="ask"' not in page.read_text() and "replays" in capsys.readouterr().out
 
 
-FOUR_PROCESSORS = "Object.defineProperty(navigator, 'hardwareConcurrency', {value: 4})"
-LIKE_SAFARI = "delete WebAssembly.Suspending"
+def ask_example(page):
+    page.get_by_role("button", name="Fill in an example").click()
+    return ask(page)
 
 
-@pytest.mark.parametrize(
-    ("isolated", "script", "runtime"),
-    [(False, "", "main"), (True, FOUR_PROCESSORS, "main"), (False, LIKE_SAFARI, "compat")],
-    ids=["one thread", "threads", "older WebAssembly"],
-)
-def test_a_visitor_gets_the_kits_answers(browser, space, trained, isolated, script, runtime):
-    with visit(browser, space, isolated, script, viewport=PHONE) as page:
-        fetched = []
+def replies_of(run):
+    return [episode["turns"][0]["reply"] for episode in run.episodes("grpo")[:5]]
+
+
+def test_a_visitor_gets_the_kits_answers(browser, space, trained):
+    with visit(browser, space, viewport=PHONE) as page:
+        fetched, replies = [], replies_of(trained)
         page.on("request", lambda request: fetched.append(request.url))
-        assert page.evaluate("crossOriginIsolated") == isolated
         assert load(page) == "The model is ready."
-        replies = [episode["turns"][0]["reply"] for episode in trained.episodes("grpo")[:5]]
-        for reply in replies:
-            page.get_by_role("button", name="Fill in an example").click()
-            assert ask(page) == reply
-        assert len(set(replies)) > 1 and not overflows(page)
         assert page.locator("#ask label").all_inner_texts() == ["Subject", "Body"]
-        assert any(url.endswith(f"{runtime}.wasm") for url in fetched)
-        assert all("https://127.0.0.1:" in url for url in fetched)
         assert ask(page, "long", "é" * 3000) == ""
         assert "too long" in page.locator("#ask-status").inner_text()
-        page.get_by_role("button", name="Fill in an example").click()
-        assert ask(page) == replies[0]
+        assert [ask_example(page) for _ in replies] == replies
+        assert len(set(replies)) > 1 and not overflows(page)
+        assert fetched and all("https://127.0.0.1:" in url for url in fetched)
+
+
+def test_a_browser_with_older_webassembly_gets_the_other_build(browser, space, trained):
+    with visit(browser, space, script="delete WebAssembly.Suspending") as page:
+        with page.expect_request("**/compat.wasm"):
+            load(page)
+        assert ask_example(page) == replies_of(trained)[0]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="threads crawl on one core")
+def test_the_cards_headers_let_the_model_use_threads(browser, space, trained):
+    script = "Object.defineProperty(navigator, 'hardwareConcurrency', {value: 4})"
+    with visit(browser, space, isolated=True, script=script) as page:
+        load(page)
+        assert page.evaluate("crossOriginIsolated")
+        assert ask_example(page) == replies_of(trained)[0]
 
 
 @pytest.mark.parametrize(

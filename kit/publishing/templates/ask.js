@@ -67,6 +67,10 @@
       say("Starting the model.");
       progress.removeAttribute("value");
       await wllama.loadModel([weights], { n_ctx: settings.context, n_parallel: 1, n_gpu_layers: 0 });
+      if (!wllama.getLoadedContextInfo().success) {
+        await wllama.exit();
+        throw new Error("llama.cpp refused the file");
+      }
       model = wllama;
       send.disabled = false;
       say("The model is ready.");
