@@ -18,6 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from kit.diagnosis.history import History, Values, history
 from kit.diagnosis.read import Source, read
 from kit.display import in_notebook, publish
+from kit.templating import render
 from kit.types import KitError
 
 _TAB20 = [colormaps["tab20"](index) for index in range(20)]
@@ -44,14 +45,12 @@ def _unless_zero(name: str) -> Callable[[History], Mapping[str, Values]]:
     return lambda log: {k: v for k, v in _series(name)(log).items() if np.nansum(np.abs(v))}
 
 
-def _components(log: History) -> Mapping[str, Values]:
-    """Shrink a measure that dwarfs the others, as one of weight 0 may, by a power of ten."""
-    peaks = {name: np.nanmax(np.abs(values), initial=1) for name, values in log.components.items()}
-    lines = {}
-    for name, values in log.components.items():
-        shrink = 10 ** np.ceil(np.log10(peaks[name] / min(peaks.values()) / 5))
-        lines[name if shrink == 1 else f"{name} ÷ {shrink:g}"] = values / shrink
-    return lines
+def _component(name: str) -> _Panel:
+    """Give a component a panel, and so a scale, of its own: on a shared one, the largest wins."""
+    return _Panel(
+        f"Reward: {name}",
+        lambda log: {name: log.components[name]} if name in log.components else {},
+    )
 
 
 def _groups(log: History) -> Mapping[str, Values]:
@@ -65,10 +64,7 @@ def _validation(log: History) -> Mapping[str, Values]:
 _REWARD = _Panel("Reward", _series("reward"))
 _VALIDATION = _Panel("Validation score", _validation)
 _LEVEL = _Panel("Curriculum level", _unless_zero("level"))
-_PANELS = (
-    _REWARD,
-    _Panel("Reward components", _components, legend=True),
-    _VALIDATION,
+_DETAILS = (
     _Panel("Share of groups", _groups, share=True, legend=True),
     _Panel("Reply length (tokens)", _series("length")),
     _Panel("Share of replies truncated", _series("truncated"), share=True),
@@ -81,6 +77,13 @@ _PANELS = (
 )
 
 
+def _panels(logs: Mapping[str, History]) -> list[_Panel]:
+    """Return the panels that have data."""
+    names = dict.fromkeys(name for log in logs.values() for name in log.components)
+    every = [_REWARD, _VALIDATION, *map(_component, list(names)[:_MOST_LINES]), *_DETAILS]
+    return [panel for panel in every if any(panel.lines(log) for log in logs.values())]
+
+
 def plot(*runs: Source, save: str | os.PathLike[str] | None = None) -> Figure | None:
     """Draw runs or logs over each other, and write a .png or .svg file if `save` names one.
 
@@ -90,8 +93,8 @@ def plot(*runs: Source, save: str | os.PathLike[str] | None = None) -> Figure | 
         raise KitError("There is nothing to plot. Pass a run: kit.plot(run).")
     if save is not None and Path(save).suffix.lower() not in {".png", ".svg"}:
         raise KitError(f"Plots are saved as PNG or SVG. End {save} with .png or .svg.")
-    logs = [history(read(run)[0]) for run in runs]
-    drawn = figure(dict(zip(_labels(runs), logs, strict=True)))
+    logs = {name: history(read(run)[0]) for name, run in zip(_run_names(runs), runs, strict=True)}
+    drawn = figure(logs)
     if save is not None:
         try:
             Path(save).parent.mkdir(parents=True, exist_ok=True)
@@ -100,7 +103,8 @@ def plot(*runs: Source, save: str | os.PathLike[str] | None = None) -> Figure | 
             raise KitError(f"{save} can't be written: {error.strerror}.") from None
     if not in_notebook():
         return drawn
-    publish({"image/png": png(drawn), "text/plain": "Training curves"})
+    # The picture is for viewers that draw no HTML.
+    publish({"text/html": html(logs), "image/png": png(drawn), "text/plain": "Training curves"})
     return None
 
 
@@ -110,35 +114,40 @@ def png(drawn: Figure, dpi: int = 90) -> bytes:
     return buffer.getvalue()
 
 
+def html(logs: Mapping[str, History], until: int = 0) -> str:
+    """Draw each panel as a picture of its own, so that they wrap to the window's width."""
+    pictures = [(p.title, png(figure(logs, until, [p]), dpi=120)) for p in _panels(logs)]
+    return render("notebook/templates/curves.html", pictures=pictures)
+
+
 def panel_pictures(log: History, dpi: int = 150) -> dict[str, bytes]:
     """Return a PNG picture of each panel that has data, by its title."""
-    return {p.title: png(figure({"": log}, among=[p]), dpi) for p in _PANELS if p.lines(log)}
+    return {p.title: png(figure({"": log}, panels=[p]), dpi) for p in _panels({"": log})}
 
 
-def figure(
-    logs: Mapping[str, History], until: int = 0, among: Sequence[_Panel] = _PANELS
-) -> Figure:
-    """Draw the panels that have data, with room up to step `until`.
+def figure(logs: Mapping[str, History], until: int = 0, panels: Sequence[_Panel] = ()) -> Figure:
+    """Draw some panels, or all that have data, with room up to step `until`.
 
     The figure is not pyplot's, so a notebook never shows it a second time.
     """
-    panels = [panel for panel in among if any(panel.lines(log) for log in logs.values())]
+    panels = panels or _panels(logs)
     if not panels:
         raise KitError("No step has a finite reward or loss yet, so there is nothing to plot.")
     columns = min(_COLUMNS if len(panels) != 4 else 2, len(panels))
     rows = -(-len(panels) // columns)
-    width, height = 3.9 * columns, 2.5 * rows + 0.2 + 0.3 * (len(logs) > 1)
+    legend_height = 0.22 * -(-len(logs) // columns) if len(logs) > 1 else 0
+    width, height = 3.5 * columns, 2.1 * rows + 0.2 + legend_height
     drawn = Figure(figsize=(width, height), facecolor="white")
     # Fixed margins: a layout engine would draw everything twice.
     grid = drawn.add_gridspec(
         rows,
         columns,
-        left=0.6 / width,
+        left=0.65 / width,
         right=1 - 0.15 / width,
         bottom=0.45 / height,
-        top=1 - (0.3 + 0.3 * (len(logs) > 1)) / height,
-        wspace=0.2,
-        hspace=0.38,
+        top=1 - (0.3 + legend_height) / height,
+        wspace=0.28,
+        hspace=0.42,
     )
     units = " or ".join(sorted({log.unit for log in logs.values()}))
     last = max(float(log.steps.max(initial=max(until, 1))) for log in logs.values())
@@ -147,11 +156,13 @@ def figure(
         _draw(axes, panel, list(logs.values()))
         axes.set_xlim(0, last * 1.02)
         if index >= len(panels) - columns:
-            axes.set_xlabel(units, fontsize=8)
+            axes.set_xlabel(units, fontsize=9)
     if len(logs) > 1:
         keys = [drawn.axes[0].plot([], [], **_run_style(i))[0] for i in range(len(logs))]
-        labels = list(map(_literal, logs))
-        drawn.legend(keys, labels, loc="upper center", ncols=len(logs), frameon=False, fontsize=9)
+        labels = [_label(name, 40) for name in logs]
+        drawn.legend(
+            keys, labels, loc="upper left", ncols=columns, frameon=False, fontsize=9, borderpad=0
+        )
     return drawn
 
 
@@ -186,23 +197,23 @@ def _draw(axes: Axes, panel: _Panel, logs: Sequence[History]) -> None:
                     steps, line - band, line + band, color=style["color"], alpha=0.12, linewidth=0
                 )
     banded = panel is _REWARD and any("reward_std" in log.series for log in logs)
-    axes.set_title(panel.title + " ± std" * banded, fontsize=10, loc="left", y=1)
+    axes.set_title(_label(panel.title, 36) + " ± std" * banded, fontsize=10, loc="left", y=1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.tick_params(labelsize=8, length=0)
+    axes.tick_params(labelsize=9, length=0)
     axes.grid(alpha=0.25)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=panel is _LEVEL, min_n_ticks=1))
     low, high = (-0.03, 1.03) if panel.share else axes.get_ylim()
     if panel.legend:
-        columns = 3 if max(map(len, names)) <= 14 else 2
+        columns = 3 if max(map(len, names)) <= 11 else 2
         # Room above the lines, so that the legend hides none of them.
-        high += (high - low) * 0.13 * -(-len(names) // columns)
+        high += (high - low) * 0.17 * -(-len(names) // columns)
         axes.legend(
             list(keys.values()),
-            [_literal(name if len(name) <= 26 else name[:25] + "…") for name in keys],
+            list(map(_label, keys)),
             loc="upper left",
             ncols=columns,
-            fontsize=7,
+            fontsize=8,
             frameon=False,
             handlelength=1.2,
             columnspacing=1,
@@ -226,12 +237,13 @@ def _run_style(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[index % 20], "linestyle": _DASHES[index % 4], "linewidth": 1.5}
 
 
-def _literal(text: str) -> str:
-    """Keep matplotlib from reading a name as a formula."""
+def _label(text: str, limit: int = 20) -> str:
+    """Fit a name into a plot, and keep matplotlib from reading it as a formula."""
+    text = text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
     return text.encode(errors="replace").decode().replace("$", r"\$")
 
 
-def _labels(runs: Sequence[Source]) -> list[str]:
+def _run_names(runs: Sequence[Source]) -> list[str]:
     """Name each run by as little of its path as tells it from the others."""
     paths = [
         Path(run).resolve().parts if isinstance(run, str | os.PathLike) else ("run",)

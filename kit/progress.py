@@ -29,6 +29,9 @@ class Bar(tqdm):  # type: ignore[misc]
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
         if not self.line:
             return super().display(msg, pos)
+        if msg == "":  # a bar that was made with `leave=False` has closed
+            self.line.show("")
+            return True
         ended = self.disable  # tqdm sets this as it closes, and then draws once more
         wording = _UNCOUNTED if not self.total else _ENDED if ended else _RUNNING
         text = self.format_meter(**self.format_dict | {"bar_format": wording, "ncols": None})

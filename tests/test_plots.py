@@ -19,7 +19,7 @@ def test_only_panels_with_data_are_drawn():
     assert titles(kit.plot([{"step": 1, "reward": 0.5}])) == ["Reward"]
     assert titles(kit.plot([{"step": 1, "loss": 0.5}])) == ["Loss"]
     every = titles(kit.plot(broken(healthy(40), 30, 40, {"level": 1, "kl": "nan"})))
-    assert len(every) == 10 and {"Reward ± std", "Curriculum level", "KL"} <= set(every)
+    assert len(every) == 11 and {"Reward ± std", "Curriculum level", "KL"} <= set(every)
 
 
 def test_each_panel_can_be_drawn_by_itself():
@@ -27,16 +27,17 @@ def test_each_panel_can_be_drawn_by_itself():
     assert list(pictures) == ["Reward", "KL"] and len(set(pictures.values())) == 2
 
 
-def test_a_large_component_is_shrunk_so_that_the_others_show():
-    means = {"correct": 0.5, "cost": -2.0, "length": 30.0}
-    row = {"reward": 0.5} | {f"rewards/{name}/mean": mean for name, mean in means.items()}
-    axes = kit.plot([row]).axes[1]
-    assert [text.get_text() for text in axes.get_legend().texts] == [
-        "correct",
-        "cost",
-        "length ÷ 10",
+def test_each_component_fills_a_panel_of_its_own_however_large_the_others_are():
+    sizes = {"correct": 1.0, "cost": -0.001, "length": 300.0}
+    rows = [
+        {"reward": 0.5} | {f"rewards/{name}/mean": step * size for name, size in sizes.items()}
+        for step in (1, 2)
     ]
-    assert [line.get_ydata()[0] for line in axes.lines] == [0.5, -2, 3]
+    figure = kit.plot(rows)
+    assert titles(figure)[1:] == [f"Reward: {name}" for name in sizes]
+    for axes, size in zip(figure.axes[1:], sizes.values(), strict=True):
+        low, high = axes.get_ylim()
+        assert abs(size) < high - low < 1.2 * abs(size)
 
 
 def test_runs_are_overlaid_and_saved_with_their_names_as_text(tmp_path):

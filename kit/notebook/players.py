@@ -54,6 +54,16 @@ class Player:
             reply = self.policy.sample([query], 1, sampling)[0][0] if self.policy else Reply(typed)
             return replace(self, turns=(*self.turns, take_turn(env, query, reply)))
 
+    def played_out(self, sampling: Sampling) -> Player:
+        player = self
+        while not player.done:
+            player = player.after_turn(sampling)
+        return player
+
+    def menu(self) -> Mapping[str, Sequence[str]]:
+        with started(self.task, self.state) as env:
+            return self.task.reply_menu(env)
+
     def card(self) -> dict[str, Any]:
         """Return what the playground shows of this player."""
         with started(self.task, self.state) as env:
@@ -65,7 +75,6 @@ class Player:
                 "first_prompt": text_of(self.turns[0].prompt) if self.turns else prompt,
                 "picture": self.task.picture(env),
                 "scorecard": self.task.scorecard(env),
-                "menu": self.task.reply_menu(env),
                 "score": self._score() if self.turns else None,
                 "turns": [
                     {"reply": turn.reply.text, "reward": turn.step.reward, "info": turn.step.info}

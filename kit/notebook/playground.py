@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +12,15 @@ from typing import Any
 import ipywidgets
 
 from kit.display import in_notebook, publish
-from kit.notebook.html import render, widget_bundle
+from kit.notebook.html import render
 from kit.notebook.players import Player, opponents
+from kit.progress import Bar
 from kit.runs.folder import existing
 from kit.tasks.load import DEFAULT_TASK, load_task
 from kit.types import KitError, Policy, Problem, Sampling, Task
 
 _MOST_PROBLEMS = 100_000
+_NO_CONTROLS = "Run this cell to get the playground's controls."
 
 
 def playground(
@@ -25,27 +28,47 @@ def playground(
     policy: Policy | Mapping[str, Policy] | None = None,
     run: str | os.PathLike[str] | None = None,
     *,
-    pages: str | os.PathLike[str] | None = None,
+    pages: str | os.PathLike[str] | Mapping[str, Any] | list[Any] | None = None,
+    controls: bool = True,
 ) -> None:
     """Open the playground on a task's held-out problems (the layout gym's by default).
 
     With a model and its run, base, SFT and GRPO play side by side; with neither, the task's
-    baselines do. `pages` is a JSON file of your own problems, for a task that can read them.
+    baselines do. `pages` holds your own problems, for a task that can read them: a JSON file, or
+    what such a file would hold. Without `controls`, everyone plays the first problem to its end.
     """
     task = load_task(DEFAULT_TASK) if task is None else task
     if not isinstance(task, Task):
         raise KitError("The task comes first: kit.playground(task, policy, run).")
-    own = () if pages is None else task.read_problems(Path(pages), Path(pages).name)
+    own: Sequence[Problem] = ()
+    if isinstance(pages, str | os.PathLike):
+        own = task.read_problems(Path(pages), Path(pages).name)
+    elif pages is not None:
+        own = task.read_problems(json.dumps(pages, default=str), "Your page")
     if not in_notebook():
         raise KitError("The playground needs a notebook. In a terminal, try python -m kit layout.")
     sampling = Sampling(task.max_new_tokens) if run is None else existing(run).config.sampling(task)
-    board = Playground(task, opponents(task, policy, run), replace(sampling, temperature=0), own)
-    bundle = widget_bundle(board.widget, "The playground. Run this cell to use it.")
-    publish(bundle | {"text/html": board.cards.value})
+    sampling, policies = replace(sampling, temperature=0), opponents(task, policy, run)
+    if controls:
+        Playground(task, policies, sampling, own).publish()
+        return
+    problem = own[0] if own else task.problem("test", 0, 0)
+    players = [Player(name, task, problem, each) for name, each in policies.items()]
+    ends = [player.played_out(sampling) for player in Bar(players, desc="Playing", delay=1)]
+    publish(_cards([Player("The start", task, problem), *ends]))
+
+
+def _cards(players: Sequence[Player]) -> dict[str, str]:
+    html = render("players", players=[player.card() for player in players])
+    lines = [f"{p.name}: {' | '.join(p.state.lead_in)}" for p in players if p.turns]
+    return {"text/html": html, "text/plain": "\n".join(lines)}
 
 
 class Playground:
-    """The playground's controls. `players[0]` is the user."""
+    """The playground's controls. `players[0]` is the user.
+
+    Only the controls are widgets. The cards are a plain output, which a saved notebook keeps.
+    """
 
     def __init__(
         self,
@@ -57,6 +80,7 @@ class Playground:
         self.task, self.policies, self.sampling = task, policies, sampling
         self.own_problems = own_problems
         self.players: list[Player] = []
+        self._output: Any = None
         self._menu: Mapping[str, Sequence[str]] = {}
 
         self.number = ipywidgets.BoundedIntText(
@@ -68,9 +92,9 @@ class Playground:
         self.heading = ipywidgets.Dropdown(description="Your edit", **_sized(200))
         self.choice = ipywidgets.Dropdown(**_sized(220))
         self.reply = ipywidgets.Text(placeholder="or type a reply", **_sized(260))
-        self.upload = ipywidgets.FileUpload(accept=".json", description="Your pages")
+        self.upload = ipywidgets.Box([self._upload_button()])
         self.pasted = ipywidgets.Text(placeholder="or paste a page as JSON", **_sized(330))
-        self.message, self.cards = ipywidgets.HTML(), ipywidgets.HTML()
+        self.message = ipywidgets.HTML()
         actions = {
             "Step": self._step,
             "Play to the end": self._finish,
@@ -95,12 +119,22 @@ class Playground:
         if task.example_problem:
             rows.append([self.upload, self.pasted, load, own])
         boxes = [ipywidgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
-        self.widget = ipywidgets.VBox([*boxes, self.message, self.cards])
+        self.widget = ipywidgets.VBox([*boxes, self.message])
 
         for control in (self.number, self.level):
             control.observe(self._handler(self._restart), "value")
         self.heading.observe(lambda change: self._offer_replies(), "value")
-        self.upload.observe(self._handler(self._uploaded), "value")
+
+    def publish(self) -> None:
+        # ipywidgets 7 and 8 hand out a widget's MIME bundle in different ways, so it is made here.
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
+        publish({"application/vnd.jupyter.widget-view+json": view, "text/plain": _NO_CONTROLS})
+        self._output = publish(self.cards, display_id=True)
+
+    def _upload_button(self) -> Any:
+        button = ipywidgets.FileUpload(accept=".json", description="Your pages")
+        button.observe(self._handler(self._uploaded), "value")
+        return button
 
     def _button(self, name: str, action: Callable[[], None]) -> Any:
         button = ipywidgets.Button(description=name, layout={"width": "auto", "min_width": "70px"})
@@ -152,11 +186,12 @@ class Playground:
         self.players[0] = replace(self.players[0], turns=self.players[0].turns[:-1])
 
     def _uploaded(self) -> None:
-        files = self.upload.value
+        files = self.upload.children[0].value
+        # A button reports only a change of file, so it takes a new one to load a file again.
+        self.upload.children = [self._upload_button()]
         if isinstance(files, dict):  # ipywidgets 7
             files = [{"name": name, "content": file["content"]} for name, file in files.items()]
-        if files:
-            self._load(self.task.read_problems(bytes(files[-1]["content"]), files[-1]["name"]))
+        self._load(self.task.read_problems(bytes(files[-1]["content"]), files[-1]["name"]))
 
     def _load(self, problems: Sequence[Problem]) -> None:
         self.own_problems = problems
@@ -168,15 +203,17 @@ class Playground:
         _offer(self.choice, tuple(self._menu.get(self.heading.value, ())))
 
     def _show(self, message: str = "") -> None:
-        yours, *others = cards = [player.card() for player in self.players]
-        self.cards.value = render("players", players=cards)
-        self._menu = yours["menu"]
+        yours, *others = self.players
+        self.cards = _cards(self.players)
+        if self._output:
+            self._output.update(self.cards, raw=True)
+        self._menu = yours.menu()
         self._offer_replies()
-        self.buttons["Apply"].disabled = yours["done"]
-        self.buttons["Undo"].disabled = not yours["turns"]
+        self.buttons["Apply"].disabled = yours.done
+        self.buttons["Undo"].disabled = not yours.turns
         self.buttons["Task's problems"].disabled = not self.own_problems
         for name in ("Step", "Play to the end"):
-            self.buttons[name].disabled = all(card["done"] for card in others)
+            self.buttons[name].disabled = all(player.done for player in others)
         where = f"Held-out problem {self.number.value}"
         if self.own_problems:
             name = self._problem().data.get("name", "unnamed")

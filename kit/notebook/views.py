@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from kit.notebook.html import render, shortened, show
+from kit.notebook.html import render, show
 from kit.rollout import State, messages_of, started, text_of
 from kit.runs.folder import existing
 from kit.runs.stages import reached
+from kit.templating import shortened
 from kit.types import KitError, Task
 
 STAGES = {"base": "Base", "sft": "SFT", "grpo": "GRPO"}

@@ -34,13 +34,12 @@ def test_drawing_is_spaced_to_stay_under_two_percent(
 ):
     now, drawn = [0.0], []
 
-    def slow_png(logs):
+    def slow_html(logs, until):
         now[0] += drawing_time
         drawn.append(len(logs[""]))
-        return b""
+        return ""
 
-    monkeypatch.setattr(dashboard, "figure", lambda logs, until: logs)
-    monkeypatch.setattr(dashboard, "png", slow_png)
+    monkeypatch.setattr(dashboard.plots, "html", slow_html)
     board = dashboard.Dashboard(kit.Run(tmp_path, steps=300), clock=lambda: now[0])
     for row in healthy(300):
         now[0] += step_time
@@ -50,19 +49,17 @@ def test_drawing_is_spaced_to_stay_under_two_percent(
     assert (drawn[0], drawn[-1], len(outputs)) == (5, 300, 3)
 
 
-def test_a_resumed_run_shows_its_past_and_closes_to_plain_outputs(outputs, tmp_path):
+def test_a_resumed_run_shows_its_past_in_plain_outputs(outputs, tmp_path):
     rows = broken(healthy(30), 12, 12, {"reward": "nan"})
     saved = [{"stage": "sft", "step": 99, "loss": 1.0}, *rows[:14]]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in saved))
     board = dashboard.Dashboard(kit.Run(tmp_path, steps=30))
-    assert outputs[1].bundle["image/png"].startswith(b"\x89PNG")
-
     sample = {"step": 12, "kind": "best", "prompt": "?", "reply": "<i>", "reward": "nan"}
     board.update(rows[10], [], [])
+    assert 'alt="Reward"' in outputs[2].bundle["text/html"]
     board.update(rows[11], [sample | {"scores": {"a": None}, "picture": None}], check(rows[:12]))
     board.close()
-    board.close()
-    head, _, replies = (output.bundle for output in outputs)
-    assert "Step 12 of 30" in head["text/html"] and "stopped" in head["text/html"]
+    head, replies, _ = (output.bundle for output in outputs)
+    assert "Step 12 " in head["text/html"]
     assert "non_finite" in head["text/html"] and "&lt;i&gt;" in replies["text/html"]
     assert not any("widget" in kind for output in outputs for kind in output.bundle)

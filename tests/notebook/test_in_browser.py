@@ -5,6 +5,7 @@ SCREENSHOTS names a folder for pictures of each stage.
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -26,13 +27,14 @@ DASHBOARD = f"""
 import pathlib, time, kit
 from kit.diagnosis.guards import check
 from kit.notebook.dashboard import Dashboard
+from kit.progress import Bar
 from tests.diagnosis.simulated import broken, healthy
 
 task = kit.load_task("layout")
 picture = task.picture(task.start(task.problem("train", 0, 0)))
 rows = broken(healthy(60), 25, 60, {{"completions/clipped_ratio": 0.6}})
 board = Dashboard(kit.Run("run", steps=60))
-for row in rows:
+for row in Bar(rows, desc="GRPO", mininterval=0, miniters=1):
     samples = [
         dict(step=row["step"], kind=kind, prompt={HOSTILE!r}, reply=reply, reward=reward,
              scores=dict(gain=reward, finish=0.0, judge=None), picture=picture)
@@ -61,26 +63,25 @@ def test_the_dashboard_and_the_playground_work_in_jupyterlab(tmp_path):
         outputs = page.locator(".jp-Cell-outputArea")
         watch_the_dashboard(outputs.nth(0), tmp_path)
         use_the_playground(outputs.nth(1), tmp_path)
+        reopen_without_a_kernel(page)
         assert page.evaluate("window.hacked") is None
 
 
 def watch_the_dashboard(board, folder):
-    expect(board.locator(".kit-status")).to_contain_text("Step 40 of 60")
-    expect(board.locator(".kit-status")).to_contain_text("01:20 left")
-    expect(board.locator(".progress-bar")).to_be_visible()
+    expect(board.locator(".kit-status")).to_contain_text("Step 40")
+    expect(board.locator(".kit-progress")).to_contain_text(re.compile("39 of 60.* left"))
+    expect(board.locator("progress")).to_be_visible()
     expect(board.locator(".kit-finding")).to_contain_text("truncated")
     expect(board.locator(".kit-card").nth(1).locator("pre").first).to_have_text(HOSTILE)
-    curves = board.locator("img[src^='data:image/png']")
-    early = curves.get_attribute("src")
+    reward = board.get_by_alt_text("Reward", exact=True)
+    early = reward.get_attribute("src")
     look(board, "dashboard-live")
 
     (folder / "go").touch()
+    expect(board.locator(".kit-progress")).to_contain_text("60 of 60")
+    expect(reward).not_to_have_attribute("src", early)
     expect(board.locator(".jupyter-widgets")).to_have_count(0)
-    expect(board.locator(".kit-status")).to_contain_text("finished")
-    expect(board.locator(".jp-OutputArea-child")).to_have_count(3)
-    expect(board.locator(".kit-card").nth(1).locator("pre").first).to_have_text(HOSTILE)
-    assert curves.get_attribute("src") != early
-    look(board, "dashboard-closed")
+    expect(board.locator(".jp-OutputArea-child")).to_have_count(4)
 
 
 def use_the_playground(board, folder):
@@ -108,12 +109,29 @@ def use_the_playground(board, folder):
     press("Load")
     expect(board.locator(".kit-message")).to_contain_text("not one JSON value")
     (folder / "pages.json").write_text(json.dumps([PAGE, PAGE]))
-    with board.page.expect_file_chooser() as chooser:
-        board.get_by_role("button", name="Your pages").click()
-    chooser.value.set_files(folder / "pages.json")
-    expect(board.locator(".kit-message")).to_contain_text("Your page 1 of 2: Open day")
+    for _ in range(2):  # the same file, a second time too
+        with board.page.expect_file_chooser() as chooser:
+            board.get_by_role("button", name="Your pages").click()
+        chooser.value.set_files(folder / "pages.json")
+        expect(board.locator(".kit-message")).to_contain_text("Your page 1 of 2: Open day")
+        expect(greedy.locator(".kit-turn")).to_have_count(0)
+        press("Step")
+        expect(greedy.locator(".kit-turn")).to_have_count(1)
     press("Play to the end")
     expect(hostile).to_contain_text("The episode is over")
     before, after = (float(lane.locator(".kit-quality b").inner_text()) for lane in (yours, greedy))
     assert after > before
     look(board, "playground-own-page")
+
+
+def reopen_without_a_kernel(page):
+    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.set_viewport_size({"width": 600, "height": 1400})
+    page.reload()
+    dashboard, playground = (page.locator(".jp-Cell-outputArea").nth(n) for n in range(2))
+    expect(playground.locator(".kit-card").nth(3)).to_contain_text("The episode is over")
+    expect(playground.get_by_text("Error displaying widget")).to_have_css("font-size", "0px")
+    panels = [image.bounding_box() for image in dashboard.locator(".kit-curves img").all()]
+    assert len({panel["x"] for panel in panels}) == 1 and panels[0]["width"] > 150
+    look(playground, "playground-reopened")

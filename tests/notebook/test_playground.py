@@ -25,14 +25,14 @@ def test_a_typed_reply_that_is_refused_says_why():
     board = opened(kit.load_task("layout"), {})
     board.reply.value = "align nowhere"
     board.buttons["Apply"].click()
-    assert "Refused: no such element" in board.cards.value
+    assert "Refused: no such element" in board.cards["text/html"]
 
 
 def test_a_repeated_reply_is_shown_once_with_its_count():
     board = opened(kit.load_task("layout"), Scripted(lambda env, rng: "no idea"))
     board.buttons["Play to the end"].click()
-    assert board.cards.value.count("no idea") == 1
-    assert f"×{len(board.players[1].turns)}" in board.cards.value
+    assert board.cards["text/html"].count("no idea") == 1
+    assert f"×{len(board.players[1].turns)}" in board.cards["text/html"]
 
 
 def test_a_text_task_is_scored_by_its_rewards():
@@ -41,7 +41,7 @@ def test_a_text_task_is_scored_by_its_rewards():
     board.reply.value = "7"
     board.buttons["Apply"].click()
     board.buttons["Step"].click()
-    yours, models = board.cards.value.split('class="kit-card"')[1:]
+    yours, models = board.cards["text/html"].split('class="kit-card"')[1:]
     assert "+1.000" in yours and "+0.000" in models
 
 
@@ -56,7 +56,9 @@ def test_any_task_can_offer_a_menu_and_a_scorecard():
     board = opened(Rated(), {})
     board.choice.value = str(board.players[0].problem.data["secret"])
     board.buttons["Apply"].click()
-    assert "Critic: hint: Right." in board.cards.value and "0.250" in board.cards.value
+    assert (
+        "Critic: hint: Right." in board.cards["text/html"] and "0.250" in board.cards["text/html"]
+    )
 
 
 def test_a_policy_that_fails_is_reported_in_the_playground():
