@@ -11,6 +11,7 @@ from typing import Any
 
 from kit.evaluation.aids import aids_of
 from kit.evaluation.changes import Changes, changes_between
+from kit.evaluation.conclusion import conclusion
 from kit.evaluation.intervals import Interval, interval, paired_interval, verdict
 from kit.evaluation.text import Table, aligned, printable, with_interval
 from kit.runs.folder import Run, existing
@@ -128,6 +129,12 @@ class Comparison:
     def pass_at_k(self) -> dict[str, dict[int, float]]:
         return {name: r.pass_at_k for name, r in self.policies.items() if r.pass_at_k}
 
+    @property
+    def conclusion(self) -> str:
+        """What the result of a run means, in one sentence."""
+        name = next(iter(self.policies.values())).score_name
+        return conclusion(name, {stage: each.scores for stage, each in self.policies.items()})
+
     def changes(
         self, before: str | None = None, after: str | None = None, limit: int | None = 10
     ) -> Changes:
@@ -211,7 +218,8 @@ class Comparison:
     def _blocks(self) -> list[Sequence[Any]]:
         """Return what is shown, in order. Each block is a table, or lines of text."""
         blocks = [self._table(), self._notes(), self._aids(), *self._passes(), *self._confusions()]
-        return [block for block in blocks if block]
+        opening = [sentence] if (sentence := self.conclusion) else []
+        return [block for block in (opening, *blocks) if block]
 
     def __repr__(self) -> str:
         blocks = (b if isinstance(b[0], str) else aligned(b) for b in self._blocks())
