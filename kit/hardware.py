@@ -11,6 +11,8 @@ from typing import ClassVar, Literal
 
 import psutil
 
+from kit.display import waiting
+
 Precision = Literal["fp32", "fp16", "bf16"]
 
 GIB = 2**30
@@ -103,7 +105,8 @@ def default_backend() -> str:
 
 def check_gpu() -> Hardware:
     """Print the card, its memory, and the precision and back end that the kit will use."""
-    hardware = detect()
+    with waiting("Loading PyTorch", seconds=10):
+        hardware = detect()
     print(f"Device:    {hardware.name}")
     print(f"Memory:    {hardware.memory_gb:.1f} GB")
     print(f"Precision: {hardware.precision}" + ", with fp32 adapters" * hardware.gpu)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from huggingface_hub import JobInfo
 
@@ -44,6 +46,15 @@ class Status:
         ended_early = not self.active and self.stage != "COMPLETED"
         advice = " The logs say more; launching again resumes from there." if ended_early else ""
         return f"{self.stage}{why}. {self.repo} has {saved}.{advice}\n{self.url}"
+
+
+def _minutes_left(run: Run) -> int:
+    """Estimate from the last ten GRPO steps. Before the first, return 0."""
+    recent = [row for row in run.metrics() if row["stage"] == "grpo"][-10:]
+    if not recent:
+        return 0
+    seconds = fmean(row.get("step_time", 0) for row in recent)
+    return math.ceil(seconds * max(run.config.steps - recent[-1]["step"], 0) / 60)
 
 
 class Job:
@@ -103,6 +114,8 @@ class Job:
 
                     clear_output(wait=True)  # type: ignore[no-untyped-call]
                 print(status, flush=True)
+                if status.active and (minutes := _minutes_left(run)):
+                    print(f"At its present speed, GRPO has about {minutes} min left.", flush=True)
                 if rows and in_notebook():
                     plot(run)
             if not status.active:

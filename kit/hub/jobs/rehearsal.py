@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kit.display import waiting
 from kit.hub.jobs.archive import unpack
 from kit.rewards.scoring import as_rewards, score
 from kit.rollout import State, first_prompt, messages_of, samples_of, started, text_of, try_reply
@@ -32,7 +33,8 @@ def check(
     archive: bytes, secrets: Mapping[str, str], task: Task, uses_own_rewards: bool
 ) -> dict[str, Any]:
     """Check that an archive plays a turn, scores it and holds `task`. Return the task's outline."""
-    here, there = outline(task), _run(archive, secrets)
+    with waiting("Rehearsing the job", seconds=10):
+        here, there = outline(task), _run(archive, secrets)
     for part in here:
         if there[part] != here[part] and (part != "rewards" or uses_own_rewards):
             raise KitError(
