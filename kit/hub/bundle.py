@@ -14,7 +14,7 @@ from kit.types import KitError
 PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = "notebook/shipped"  # where pyproject.toml installs notebooks/
 _ROOT = PACKAGE.parent
-_SUFFIXES = {".py", ".jinja", ".css", ".js", ".json", ".typed"}
+_SUFFIXES = {".py", ".jinja", ".css", ".js", ".json", ".csv", ".typed"}
 _WHEEL = "Wheel-Version: 1.0\nGenerator: grpo-kit\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
