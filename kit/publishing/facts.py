@@ -11,7 +11,9 @@ from typing import Any
 
 from kit.config import FREE_TO_CHANGE
 from kit.diagnosis.report import doctor
+from kit.evaluation.aids import aids_of
 from kit.evaluation.intervals import Interval, interval, verdict
+from kit.evaluation.replays import IN_FULL
 from kit.evaluation.results import Comparison, read_policies
 from kit.publishing.formatting import render
 from kit.publishing.scale import Scale, scale_of
@@ -19,13 +21,13 @@ from kit.runs.checkpoints import STATE
 from kit.runs.files import read_json
 from kit.runs.folder import Run
 from kit.runs.record import RunRecord, TaskSource
+from kit.runs.stages import reached
 from kit.secrets import redact
 from kit.tasks.load import BUILT_IN, reload_task
 from kit.types import Task
 
 STAGES = {"base": "Before training", "sft": "After warm start", "grpo": "After GRPO"}
 _IN_A_SENTENCE = {"base": "base model", "sft": "warm start", "grpo": "GRPO"}
-_SHOWN_PROBLEMS = 12
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,11 @@ class Facts:
     scale: Scale
     scores: list[float]  # of the last stage, on every held-out problem
     gains: list[float]  # from the first stage to the last, on each of those problems
+    task_scores: list[Mapping[str, float]]  # by stage, if the rewards replaced the task's own score
     results: list[Result]
     differences: list[Result]
     episodes: Mapping[str, list[dict[str, Any]]]
+    aids: list[str]  # sentences that say what helped training, or that nothing did
     steps: int
     adapter_step: int  # earlier than `steps` where a guard stopped the run
     minutes: float
@@ -87,14 +91,6 @@ class Facts:
         """The difference between the last stage and the first."""
         wanted = [f"{last.name} - {self.stages[0].name}" for last in self.stages[-1:]]
         return next((gain for gain in self.differences if gain.name in wanted), None)
-
-    @property
-    def aids(self) -> list[str]:
-        teachers = ", ".join(dict.fromkeys(teacher.source for teacher in self.record.teachers))
-        return [
-            *self.record.aids,
-            *([f"It learned from teachers: {teachers}."] if teachers else []),
-        ]
 
     @property
     def headline(self) -> str:
@@ -175,6 +171,7 @@ def facts_of(run: Run) -> Facts:
     rows = [row for row in run.metrics() if row.get("stage") == "grpo"]
     steps = max((row["step"] for row in rows), default=0)
     diagnosis = doctor(run.path) if rows else None
+    warm_started = "sft" in stages or reached(run.path, "sft")
     return Facts(
         record=record,
         model_on_hub=_is_hub_name(run.record.model.name),
@@ -182,16 +179,16 @@ def facts_of(run: Run) -> Facts:
         scale=scale_of(evaluated.get("score", "score"), policies),
         scores=scores[-1],
         gains=[new - old for old, new in zip(scores[0], scores[-1], strict=True) if stages[1:]],
+        task_scores=[own for name in stages if (own := policies[name].task_score)],
         results=results,
         differences=[
             Result(name, " − ".join(_IN_A_SENTENCE.get(n, n) for n in name.split(" - ")), **gain)
             for name, gain in Comparison(policies).differences.items()
         ],
         episodes={
-            name: redact(found)
-            for name in stages
-            if (found := run.episodes(name)[:_SHOWN_PROBLEMS])
+            name: redact(found) for name in stages if (found := run.episodes(name)[:IN_FULL])
         },
+        aids=aids_of(record, warm_started, grpo=bool(steps) or "grpo" in stages),
         steps=steps,
         adapter_step=(read_json(run.path / "adapter" / STATE) or {}).get("step", steps),
         minutes=sum(float(row.get("step_time", 0)) for row in rows) / 60,

@@ -3,6 +3,7 @@
 import html
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ import kit
 from kit.publishing.facts import facts_of
 from kit.publishing.formatting import percent, render
 from kit.publishing.space.first_screen import example_of, first_screen
+from kit.publishing.space.steps import remarks, scorecards
+from kit.rollout import first_prompt, text_of
 from kit.runs.files import write_json
 from kit.runs.record import FORMAT
 from tests.hub.scripted_run import text_run
@@ -36,7 +39,7 @@ def scored(tmp_path_factory):
                 for n, value in enumerate(scores)
             ]
             write_json(run.path / "episodes" / f"{name}.json", episodes)
-        update(run, format=FORMAT, aids=list(aids))
+        update(run, format=FORMAT, aids=list(aids), config={"exploration": "off"})
         return facts_of(run)
 
     return scored
@@ -60,8 +63,8 @@ def words(facts):
 def test_the_sentence_claims_no_more_than_the_interval(scored, before, after, opening, figures):
     base, grpo = ([1] * right + [0] * (20 - right) for right in (before, after))
     facts = scored(base=base, grpo=grpo)
-    assert facts.headline.startswith(opening) and facts.headline.endswith(figures)
-    assert facts.headline in words(facts)
+    assert facts.headline.startswith(opening) and figures in facts.headline
+    assert opening in words(facts) and figures in words(facts)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +92,8 @@ def test_with_no_yardstick_the_means_stand_beside_the_range_of_scores(scored, ba
 def test_an_aided_result_says_so(scored):
     facts = scored(aids=["It had a hint."], base=[0, 0], grpo=[1, 0])
     for text in (words(facts), facts.headline):
-        assert re.search("not plain GRPO.*It had a hint", text)
-    assert "plain GRPO" not in words(scored(base=[0, 0], grpo=[1, 0]))
+        assert "It had a hint." in text and "textbook" not in text
+    assert "textbook GRPO" in words(scored(base=[0, 0], grpo=[1, 0]))
 
 
 def test_the_example_is_a_typical_gain_and_says_how_it_was_chosen(scored):
@@ -113,6 +116,22 @@ def test_a_gain_is_picked_out_only_when_training_clearly_helped(scored, pairs):
         ordered = sorted(new - old for old, new in pairs)
         assert ordered[len(pairs) // 2] > 0 or all(new != old for old, new in pairs[:12])
         assert "most typical result" in words(facts)
+
+
+def test_a_score_that_rewards_replaced_stands_beside_theirs(scored):
+    facts = replace(
+        scored("reward", base=[0, 2], grpo=[3, 4]), task_scores=[{"f1": 0}, {"f1": 0.5}]
+    )
+    assert "own score, f1, went from 0.000 to 0.500" in words(facts)
+
+
+@pytest.mark.parametrize("level", range(5))
+def test_a_critique_that_the_prompt_lacks_is_said_to_be_hidden(level):
+    task = kit.load_task("layout")
+    problem = task.problem("test", level, 0)
+    said = remarks(scorecards(task, problem, ["Hello"]), text_of(first_prompt(task, problem)))
+    assert ["hidden from the model" in remark for remark in said] == [level >= 3] * 2
+    assert [remark.startswith("Refused") for remark in said] == [False, True]
 
 
 def test_one_evaluated_stage_is_reported_without_a_claim(scored):

@@ -140,7 +140,9 @@ def test_teachers_are_named_on_the_page_the_write_up_and_the_card_without_their_
     folder, facts = kit.publish(run).folder, facts_of(kit.Run(run))
     texts = [(folder / name).read_text() for name in ("index.html", "Blog.md")]
     for text in (*texts, model_card(facts, "name", False, Check(0, 1))):
-        assert "not plain GRPO" in text and "small, gone, tester/wise-1.5B" in text
+        for name in ("small (shift)", "gone (distill)", "tester/wise-1.5B (distill)"):
+            assert f"learned from the teacher {name}." in text
+        assert "textbook" not in text
         assert "source small, mode shift, weight 1.0, fade 60" in text and "hush/" not in text
     assert "kit.Teacher(source='small', mode='shift', weight=1.0, fade=60)" in recipe_of(facts)
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kit import rollout
 from kit.model.chat import Chat
 from kit.publishing.formatting import render
-from kit.publishing.space.steps import scorecards
+from kit.publishing.space.steps import remarks, scorecards
 from kit.tasks.load import reload_task
 from kit.tasks.questions import QuestionTask
 from kit.types import Episode, KitError, Problem, Query, Reply, Sampling, Task
@@ -146,6 +146,7 @@ def _watch(task: Task, levels: int, play: Play) -> None:
             return '<p class="failure" role="alert">Paste a problem, or fill in the example.</p>'
         return shown(None, level, own or "")
 
+    gr.HTML(f"<p>{html.escape(task.introduction(levels))}</p>")
     with gr.Row():
         index = gr.Number(1, label="Held-out problem", precision=0, minimum=1)
         level = gr.Radio(list(range(levels)), value=0, label="Level", visible=levels > 1)
@@ -165,6 +166,7 @@ def _watch(task: Task, levels: int, play: Play) -> None:
 def _episode_html(task: Task, episode: Episode, offered: int) -> str:
     """Show an episode step by step. It is of the first of `offered` problems."""
     score, turns = task.score(episode), episode.turns
+    cards = scorecards(task, episode.problem, (turn.reply.text for turn in turns))
     return render(
         "episode.html",
         task=task,
@@ -173,5 +175,6 @@ def _episode_html(task: Task, episode: Episode, offered: int) -> str:
         score=sum(turn.step.reward for turn in turns) if score is None else score,
         refused=sum(not turn.step.info.get("valid", True) for turn in turns),
         pictures=rollout.pictures_of(task, rollout.State(episode.problem), turns),
-        cards=scorecards(task, episode.problem, (turn.reply.text for turn in turns)),
+        cards=cards,
+        remarks=remarks(cards, rollout.text_of(turns[0].prompt)),
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from kit.publishing.facts import Facts, score_of
 from kit.publishing.formatting import number
-from kit.publishing.space.steps import scorecards
+from kit.publishing.space.steps import remarks, scorecards
 from kit.templating import data_address, shortened
 from kit.types import Scorecard
 
@@ -27,9 +27,11 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
     first = min(range(len(rows)), key=lambda index: abs(scores[index] - median))
     tags = {scores.index(min(scores)): "worst", scores.index(max(scores)): "best"}
     tags = {**(tags if len(tags) == 2 else {}), first: "typical"}
+    has_levels = any(row[0]["level"] for row in rows)
     problems = [
         {
             "tag": tags.get(index),
+            "level": f"Level {row[0]['level']}, where 0 is the easiest." if has_levels else "",
             "question": shortened(facts.question(row[0]), _LONGEST_TEXT),
             "answer": shortened(facts.answer(row[-1]), _LONGEST_TEXT),
             "episodes": {
@@ -64,7 +66,8 @@ def _steps(
     facts: Facts, episode: Mapping[str, Any], pictures: dict[str, int]
 ) -> list[dict[str, Any]]:
     """Describe the start and what follows each reply. New pictures are added to `pictures`."""
-    turns = episode["turns"]
+    turns, cards = episode["turns"], saved_scorecards(facts, episode)
+    said = remarks(cards, turns[0]["prompt"])
     drawn = [moment.get("picture") for moment in (episode, *turns)]
     paid = list(accumulate((float(turn["reward"] or 0) for turn in turns), initial=0.0))
     so_far = [f"Reward so far {number(total)}" if turns[1:] else "" for total in paid]
@@ -72,10 +75,9 @@ def _steps(
         {
             "picture": pictures.setdefault(svg, len(pictures)) if svg else None,
             "score": f"Quality {number(card.quality)}" if card else reward,
-            "critique": card.critique if card else "",
-            "refusal": card.refusal if card else "",
+            "critique": remark,
         }
-        for svg, reward, card in zip(drawn, so_far, saved_scorecards(facts, episode), strict=True)
+        for svg, reward, card, remark in zip(drawn, so_far, cards, said, strict=True)
     ]
 
 

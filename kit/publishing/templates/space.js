@@ -28,14 +28,14 @@
   function drawStage(card, wanted) {
     const episode = problem.episodes[card.dataset.stage];
     const step = Math.min(wanted, episode.turns.length);
-    const { picture, score, critique, refusal } = episode.steps[step];
+    const { picture, score, critique } = episode.steps[step];
     const fill = (selector, text) => (card.querySelector(selector).textContent = text);
     const image = card.querySelector("img");
     image.hidden = picture === null;
     if (picture !== null) image.src = pictures[picture];
     fill(".score b", score);
     fill(".score span", step === episode.turns.length ? episode.result : "");
-    fill(".critique", [refusal && `Refused: ${refusal}.`, critique && `Critic: ${critique}`].join(" ").trim());
+    fill(".critique", critique);
     fill("pre", episode.turns[Math.max(step - 1, 0)].prompt);
     const rows = episode.turns.map((turn, index) => {
       const row = element("li", "", index === step - 1 ? "now" : index >= step ? "later" : "");
@@ -68,6 +68,7 @@
     slider.value = longest;
     slider.parentElement.hidden = longest === 1 && !pictures.length;
     statement.hidden = episodes[0].steps[0].picture !== null;
+    document.getElementById("level").textContent = problem.level;
     question.textContent = problem.question;
     expected.hidden = !problem.answer;
     expected.lastElementChild.textContent = problem.answer;
