@@ -117,6 +117,12 @@ class SqlTask(QuestionTask):
     def start(self, problem: Problem) -> Question:
         return _Question(self, problem)
 
+    def introduction(self, levels: int) -> str:
+        return (
+            "The model turns a question about a table into an SQL query. A query is right if it "
+            "returns the same rows as the expected one."
+        )
+
     def mark(self, problem: Problem, reply: str) -> float | None:
         score: float | None = SqlTask.rewards[0].function(reply, **problem.data)
         return score
