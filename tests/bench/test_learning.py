@@ -113,6 +113,9 @@ def test_exploration_is_compared_with_off_after_equal_minutes():
     task = {"start": curve({0: 4}), "kit": curve({1: 10, 2: 40}), "off": curve({1: 30})}
     found = report.summary({"task": task})["task"]["exploration"]
     assert (found["met"], found["minutes"], found["gain"]["mean"]) == (False, 1, -0.5)
+    for solved, met in ((30, True), (4, None)):  # a tie means little if neither learned
+        task |= dict.fromkeys(("kit", "off"), curve({1: solved}))
+        assert report.summary({"task": task})["task"]["exploration"]["met"] is met
 
 
 @pytest.mark.parametrize(

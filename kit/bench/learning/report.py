@@ -19,6 +19,10 @@ def _shown(found: Interval, sign: str = "") -> str:
     return f"{found['mean']:{sign}.3f}{ends}"
 
 
+def _gain(point: Point, task: Curves) -> Interval:
+    return paired_interval(point.scores, task[START].points[0].scores)
+
+
 def _exploration(task: Curves) -> dict[str, Any]:
     """Compare on with off, at the latest time at which both were scored."""
     on, off = ({p.minutes: p for p in task[a].points} if a in task else {} for a in ("kit", "off"))
@@ -26,9 +30,11 @@ def _exploration(task: Curves) -> dict[str, Any]:
         return {"met": None, "says": "not measured, as it needs both arms after the same minutes"}
     gain = paired_interval(on[minutes].scores, off[minutes].scores)
     says = f"{_shown(gain, '+')} after {minutes:g} min, {verdict(gain)}"
-    if on[minutes].machine != off[minutes].machine:
-        return {"met": None, "gain": gain, "says": f"{says}; not counted, as the machines differ"}
     met = None if gain["high"] is None else gain["high"] >= 0
+    if met and not any(verdict(_gain(arm[minutes], task)) == "better" for arm in (on, off)):
+        met, says = None, f"{says}; not counted, as neither is shown to have learned"
+    elif on[minutes].machine != off[minutes].machine:
+        met, says = None, f"{says}; not counted, as the machines differ"
     return {"met": met, "gain": gain, "minutes": minutes, "says": says}
 
 
@@ -38,7 +44,7 @@ def _against_stock(task: Curves) -> dict[str, Any]:
         return {"met": None, "says": "not measured, as it needs the arms kit and trl"}
     own, stock = task["kit"], task["trl"]
     goal, budget = stock.points[-1], 60 * stock.minutes
-    gain = paired_interval(goal.scores, task[START].points[0].scores)
+    gain = _gain(goal, task)
     if verdict(gain) != "better":
         says = f"not counted, as stock TRL isn't shown to have learned: {_shown(gain, '+')}"
         return {"met": None, "stock_learned": False, "says": says}
@@ -49,6 +55,7 @@ def _against_stock(task: Curves) -> dict[str, Any]:
         says = f"reached within {reached.seconds / 60:.1f} min, {share:.0%} of stock TRL's time"
     else:
         says = f"not reached in {own.minutes:g} min, {own.minutes / stock.minutes:.0%} of its time"
+    # A miss is certain only if the kit still fell short when a fifth of the time had passed.
     late = (point for point in own.points if point.minutes >= _TARGET_SHARE * stock.minutes)
     if not met and next(late, reached) is reached:
         met, says = None, f"{says}; not counted, as the kit wasn't scored at a fifth of it"
@@ -57,12 +64,12 @@ def _against_stock(task: Curves) -> dict[str, Any]:
     return {"met": met, "stock_learned": True, "share": share, "says": says}
 
 
-def _arm(curve: Curve, start: Point) -> dict[str, Any]:
+def _arm(curve: Curve, task: Curves) -> dict[str, Any]:
     return {
         "minutes": curve.minutes,
         "machine": curve.machines,
         "settings": curve.settings,
-        "gain": paired_interval(curve.points[-1].scores, start.scores),
+        "gain": _gain(curve.points[-1], task),
         "points": [
             {"seconds": p.seconds, "steps": p.steps, "replies": p.replies, **interval(p.scores)}
             for p in curve.points
@@ -79,7 +86,7 @@ def summary(results: Mapping[str, Curves]) -> dict[str, Any]:
             "episodes": len(task[START].points[0].scores),
             "start": interval(task[START].points[0].scores),
             "baselines": task[START].baselines,
-            "arms": {arm: _arm(task[arm], task[START].points[0]) for arm in ARMS if arm in task},
+            "arms": {arm: _arm(task[arm], task) for arm in ARMS if arm in task},
             "exploration": _exploration(task),
             "against_stock": _against_stock(task),
         }
@@ -134,21 +141,21 @@ def draw(results: Mapping[str, Curves], path: Path) -> None:
             style = {"color": _COLOURS[arm], "marker": "o", "markersize": 3, "clip_on": False}
             style |= {"linestyle": "--" if arm == "off" else "-"}  # it often lies on the kit's line
             (legend[ARMS[arm]],) = by_time.plot([p.seconds / 60 for p in points], means, **style)
-            by_replies.plot([p.replies / 1000 for p in points], means, **style)
+            by_replies.plot([p.replies for p in points], means, **style)
         by_time.set(title=name, xlabel="minutes of training")
-        by_replies.set(xlabel="thousands of replies sampled")
+        by_replies.set_xscale("symlog", linthresh=100, linscale=0.5)
+        by_replies.set(xlabel="replies sampled")
         for axes in (by_time, by_replies):
+            axes.axhline(0, color="#bbbbbb", linewidth=0.5)  # so that noise isn't magnified
             axes.set(ylabel=task[START].score_name, xlim=(0, None))
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(axis="y", alpha=0.25)
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False)
     starts = [task[START].settings for task in results.values()]
     notes = [f"{setup['model']} on {setup['split']} problems." for setup in starts]
-    notes += [
-        f"{ARMS[arm]}: {task[arm].minutes:g} min on {task[arm].machines}."
-        for arm in ARMS
-        for task in results.values()
-        if arm in task
-    ]
+    for arm, label in ARMS.items():
+        given = [task[arm] for task in results.values() if arm in task]
+        had = dict.fromkeys(f"{curve.minutes:g} min on {curve.machines}" for curve in given)
+        notes += [f"{label}: {'; or '.join(had)}."] if had else []
     figure.supxlabel("\n".join(dict.fromkeys(notes)), fontsize=8, color="#555555")
     figure.savefig(path, dpi=110)
