@@ -98,10 +98,12 @@ def table(tasks: Mapping[str, Any]) -> str:
     lines = []
     for name, task in tasks.items():
         setup = task["setup"]
+        warmed = setup["settings"]["warm_start_steps"]
+        start = "a warm start on random replies of the right form" if warmed else "the base model"
         lines += [
             f"{name}: {task['score_name']} of {setup['model']}, on {task['episodes']} "
             f"{setup['split']} problems",
-            f"  start, after a warm start with no true replies: {_shown(task['start'])}",
+            f"  start, from {start}: {_shown(task['start'])}",
             *(f"  baseline {other}: {mean:.3f}" for other, mean in task["baselines"].items()),
         ]
         for arm, found in task["arms"].items():
@@ -141,10 +143,9 @@ def draw(results: Mapping[str, Curves], path: Path) -> None:
             style = {"color": _COLOURS[arm], "marker": "o", "markersize": 3, "clip_on": False}
             style |= {"linestyle": "--" if arm == "off" else "-"}  # it often lies on the kit's line
             (legend[ARMS[arm]],) = by_time.plot([p.seconds / 60 for p in points], means, **style)
-            by_replies.plot([p.replies for p in points], means, **style)
+            by_replies.plot([p.replies / 1000 for p in points], means, **style)
         by_time.set(title=name, xlabel="minutes of training")
-        by_replies.set_xscale("symlog", linthresh=100, linscale=0.5)
-        by_replies.set(xlabel="replies sampled")
+        by_replies.set(xlabel="thousands of replies sampled")
         for axes in (by_time, by_replies):
             axes.axhline(0, color="#bbbbbb", linewidth=0.5)  # so that noise isn't magnified
             axes.set(ylabel=task[START].score_name, xlim=(0, None))

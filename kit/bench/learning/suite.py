@@ -51,12 +51,14 @@ def train_missing(
         raise KitError(f"There is no arm `{unknown[0]}`. The arms are {', '.join(curves.ARMS)}.")
     if not (config := Config(**settings)).eval_episodes:
         raise KitError("The benchmark scores every arm, so --eval-episodes must be at least 1.")
-    shared = {name: getattr(config, name) for name in SHARED}
     others = {name: value for name, value in settings.items() if name not in SHARED}
     jobs = {}
     for name, source in sources.items():
         if not (task := load_task(**source)).rewards:
             raise KitError(f"{task.name} has no labels to reward. Name their column with --answer.")
+        shared = {setting: getattr(config, setting) for setting in SHARED}
+        if task.demonstrates not in ("moves", "labels") and "warm_start_steps" not in settings:
+            shared["warm_start_steps"] = 0  # it would show the true replies to other problems
         setup = {"model": model, "split": split, "data": task.fingerprint, "settings": shared}
         _saved(folder / name / curves.START, setup)
         for arm in arms or curves.ARMS:
