@@ -70,7 +70,7 @@ def publish(
     `reward_code`, the recipe that repeats the run includes the rewards that you wrote.
 
     With `browser`, the static page holds the model, and visitors ask it questions in their own
-    browsers. That needs the `task`, if the run can't load it again, as with a DataFrame.
+    browsers. It is scored on the run's task. Pass `task` if the run can't load it again.
     """
     if live and browser:
         raise KitError("A live Space runs the model itself. Choose live=True or browser=True.")
@@ -128,7 +128,7 @@ def publish_model(
     files: Files
     with targets.scratch_folder() as scratch:
         if gguf:
-            conversion = Conversion(run, facts, task or _task_if_any(run), quantization)
+            conversion = Conversion(run, facts, task or _task_of(run), quantization)
             file, check = conversion.write(scratch)
             files = {FILE: file, "Modelfile": conversion.modelfile().encode()}
             scores = conversion.scores()
@@ -140,21 +140,16 @@ def publish_model(
     return place.upload(facts, scores, space=False, live=False, gguf=gguf, reward_code=False)
 
 
-def _task_of(run: Run) -> Task:
+def _task_of(run: Run) -> Task | None:
+    """Load the run's task, to score a GGUF file on, or say why that can't be done."""
+    why = "The run's task was made in code. Pass it as task=, or name it with --task."
     if source := run.record.task.source:
-        return reload_task(source.model_dump())
-    raise KitError(
-        f"The task of {run.path} was made in code, so the run can't make it again. Pass it as "
-        "task=, or name it with --task."
-    )
-
-
-def _task_if_any(run: Run) -> Task | None:
-    try:
-        return _task_of(run)
-    except KitError as error:
-        print(f"The GGUF file won't be scored. {error}")
-        return None
+        try:
+            return reload_task(source.model_dump())
+        except KitError as error:
+            why = str(error)
+    print(f"The exported model won't be scored. {why}")
+    return None
 
 
 class _Destination:

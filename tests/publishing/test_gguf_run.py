@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
 
 import httpx
 import pytest
@@ -16,9 +17,10 @@ from huggingface_hub import ModelCard
 import kit
 from kit import api, cli
 from kit.publishing.export import reload
-from kit.publishing.export.form import form_of
+from kit.publishing.export.form import form_of, recorded_form, values_in
 from kit.publishing.space import wllama
-from kit.rollout import first_prompt
+from kit.rollout import first_prompt, text_of
+from kit.runs.record import TaskRecord
 from kit.types import KitError
 from tests.conftest import QUICK
 from tests.hub.browser import PHONE, overflows
@@ -105,15 +107,17 @@ def test_the_score_is_the_quantised_models_own(run, monkeypatch):
     assert scores.exported.mean == 0 < scores.original.mean
 
 
-def test_a_run_without_its_task_is_exported_unscored_but_needs_it_for_a_browser(
-    run, monkeypatch, capsys
-):
+def test_a_run_without_its_task_is_exported_unscored(run, monkeypatch, capsys):
     update(run, task={**run.info["task"], "source": None})
     monkeypatch.setattr(sys, "argv", ["kit", "publish", str(run.path), "--gguf"])
     with pytest.raises(SystemExit) as ended:
         cli.main()
     assert not ended.value.code and "task=" in capsys.readouterr().out
     assert "wasn't scored" in (run.path / "gguf/README.md").read_text()
+    published = kit.publish(run, browser=True)
+    assert ">Subject</label>" in (published.folder / "index.html").read_text()
+    assert published.scores is None
+    update(run, task={**run.info["task"], "columns": {}})
     with pytest.raises(KitError, match="task="):
         kit.publish(run, browser=True)
 
@@ -240,5 +244,10 @@ def talk(n, system):
 def test_what_a_visitor_types_makes_the_prompt_of_training(row, options, labels):
     task = kit.load_task([row(n) | {"answer": str(n)} for n in range(20)], **options)
     form, prompt = form_of(task), first_prompt(task, task.problem("test", 0, 1))
-    values = form.values_in(prompt, lambda messages: "|".join(m["content"] for m in messages))
+    values = values_in(text_of(prompt), text_of(form.messages))
     assert form.labels == labels and form.filled(values) == prompt
+    # Without the table, the run's record is enough unless the rows were whole conversations.
+    record = TaskRecord(system=task.system, columns=asdict(task.column_map))
+    episode = {"question": prompt[-1]["content"], "turns": [{"prompt": text_of(prompt)}]}
+    form = recorded_form(record, [episode])
+    assert form is None if "messages" in row(0) else form.prompt_of(episode) == prompt

@@ -19,7 +19,7 @@ from kit.evaluation.results import Evaluation, read_policies
 from kit.model import backend as backends
 from kit.model.load import inspect_model, load_model
 from kit.publishing.export import llama_cpp, prompts
-from kit.publishing.export.form import form_of
+from kit.publishing.export.form import form_of, recorded_form
 from kit.publishing.export.weights import Check, export
 from kit.publishing.facts import Facts
 from kit.publishing.formatting import render
@@ -60,7 +60,10 @@ class Conversion:
             )
         self.run, self.facts, self.quantization = run, facts, quantization
         self.task = task and leaks.unseen(task, run.path)
-        self.form = form_of(task) if task and task.max_turns == 1 else None
+        if task:
+            self.form = form_of(task) if task.max_turns == 1 else None
+        else:
+            self.form = recorded_form(facts.record.task, facts.last_episodes)
         # Libraries that are imported already settle the back end.
         imported = (name for name in backends.BACKENDS if name in sys.modules)
         with waiting("Reading the model", seconds=20):

@@ -8,19 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kit.publishing.export.form import form_of, pieces
+from kit.publishing.export.form import pieces, values_in
 from kit.publishing.export.quantized import FILE, Conversion, Scores
 from kit.publishing.facts import Facts
 from kit.publishing.space.wllama import wllama_files
 from kit.publishing.targets import Files
-from kit.rollout import first_prompt
 from kit.runs.folder import Run
 from kit.secrets import redact
-from kit.types import Task
+from kit.types import KitError, Task
 
 MOST_BYTES = 900_000_000  # a Space holds 1 GB, and a browser needs the whole model in memory
 _PROMPT_TOKENS = 2048  # a browser sets aside the memory for these when the model starts
-_EXAMPLES = 5
 # A browser allows threads only on a page with these headers. Without them, wllama uses one.
 _HEADERS = {
     "cross-origin-embedder-policy": "require-corp",
@@ -42,11 +40,16 @@ class Browser:
     scores: Scores | None = None
 
 
-def browser_part(run: Run, facts: Facts, task: Task, scratch: Path) -> Browser | None:
-    if task.max_turns > 1:
+def browser_part(run: Run, facts: Facts, task: Task | None, scratch: Path) -> Browser | None:
+    if task and task.max_turns > 1:
         print("Only a task of single questions runs in the browser. This Space has its replays.")
         return None
     conversion = Conversion(run, facts, task, "q8_0")
+    if not (form := conversion.form):
+        raise KitError(
+            "The Space can't prompt the model as in training without the run's task. Pass it as "
+            "task=, or name it with --task."
+        )
     if absent := _absence(conversion):
         print(f"{absent} The Space is built without it.")
         return Browser(absent)
@@ -54,19 +57,17 @@ def browser_part(run: Run, facts: Facts, task: Task, scratch: Path) -> Browser |
     file, _ = conversion.write(scratch)
     sizes = {name: len(data) for name, data in runtime.items()} | {FILE: file.stat().st_size}
 
-    task, chat = conversion.task or task, conversion.chat
-    form = form_of(task)
+    chat = conversion.chat
     # The examples are held-out questions that the page shows anyway.
-    shown = [task.problem("test", e["level"], e["index"]) for e in facts.last_episodes[:_EXAMPLES]]
-    prompts = [first_prompt(task, problem) for problem in shown]
-    longest = max((len(chat.encode(chat.render(prompt))) for prompt in prompts), default=0)
+    shown = [chat.render(p) for p in map(form.prompt_of, facts.last_episodes) if p]
+    longest = max((len(chat.encode(prompt)) for prompt in shown), default=0)
     text, begun = chat.template.prompt(form.messages)
     settings = {
         "file": FILE,
         "sizes": sizes,
         "prompt": pieces(text),
         "replyStart": pieces(begun),
-        "examples": [values for p in prompts if (values := form.values_in(p, chat.render))],
+        "examples": [values for prompt in shown if (values := values_in(prompt, text))],
         "maxNewTokens": facts.max_new_tokens,
         "context": min(conversion.context, max(_PROMPT_TOKENS, 2 * longest) + facts.max_new_tokens),
     }
