@@ -26,6 +26,7 @@ from kit.auditing.probes import (
 )
 from kit.auditing.report import Audit, Line
 from kit.config import Config
+from kit.progress import Bar
 from kit.rewards.scoring import RewardError, as_rewards
 from kit.runs.folder import Run
 from kit.tasks.mixture import Mixture
@@ -87,7 +88,7 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
     findings: list[Finding] = []
     marks: list[Marks] = []
     steady: list[Marks] = []
-    for reward in rewards:
+    for reward in Bar(rewards, desc="Auditing rewards", delay=1):
         try:
             first, again = mark(reward, every_shape + policies), mark(reward, replies)
         except RewardError as error:

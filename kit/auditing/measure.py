@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from kit.auditing.findings import Finding
 from kit.auditing.marks import TOLERANCE
 from kit.config import Config
+from kit.progress import Bar, FractionalBar
 from kit.rewards.scoring import score
 from kit.rollout import State, branch, samples_of
-from kit.types import Episode, Policy, Problem, Reply, Reward, Task
+from kit.types import Episode, Policy, Problem, Reply, Reward, Sampling, Task
 
 GROUPS = 8
 _LONGER = 4
@@ -56,6 +57,16 @@ def _cut_share(replies: Sequence[Reply]) -> float:
     return sum(reply.truncated for reply in replies) / len(replies)
 
 
+def _draw(
+    policy: Policy, task: Task, states: Sequence[State], n: int, sampling: Sampling, seed: int
+) -> list[list[Episode]]:
+    most = len(states) * n * (task.max_turns if task.credit == "episode" else 1)
+    with FractionalBar(desc="Sampling replies", total=most, delay=3) as bar:
+        groups = branch(policy, task, states, n, replace(sampling, progress=bar.advance), seed)
+        bar.reach(most)  # episodes may end before their last turn
+    return groups
+
+
 def measure(
     policy: Policy,
     task: Task,
@@ -65,10 +76,10 @@ def measure(
 ) -> Measured:
     sampling, states = config.sampling(task), [State(problem) for problem in problems]
     began = time.perf_counter()
-    groups = branch(policy, task, states, config.group_size, sampling, config.seed)
+    groups = _draw(policy, task, states, config.group_size, sampling, config.seed)
     drawn = time.perf_counter()
     tied, successes, paid = [], [], set[str]()
-    for group in groups:
+    for group in Bar(groups, desc="Scoring groups", delay=1):
         samples = [samples_of(task, episode)[-1] for episode in group]
         scores = score(rewards, samples)
         paid |= {name for name, values in scores.components.items() if any(values)}
@@ -84,7 +95,7 @@ def measure(
     longer, never_ending = [], 0.0
     if cut:
         roomy = replace(sampling, max_new_tokens=_LONGER * sampling.max_new_tokens)
-        longer = _replies(branch(policy, task, cut[:2], 8, roomy, config.seed))
+        longer = _replies(_draw(policy, task, cut[:2], 8, roomy, config.seed))
         never_ending = min(_cut_share(replies), _cut_share(longer) * len(cut) / len(states))
     return Measured(
         solved=sum(successes) / (len(groups) * config.group_size),

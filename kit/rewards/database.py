@@ -9,7 +9,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,9 +107,10 @@ def _make_up_rows(database: sqlite3.Connection, tables: list[str], reference: st
         return rng.choice(named[column]) if aimed else rng.randint(1, 30)
 
     for table, names in columns.items():
-        rows = ([*map(value, names)] for _ in range(_MADE_UP_ROWS + rng.randrange(20)))
-        marks = ", ".join("?" * len(names))
-        database.executemany(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", rows)
+        insert = f"INSERT INTO {table} VALUES ({', '.join('?' * len(names))})"
+        for _ in range(_MADE_UP_ROWS + rng.randrange(20)):
+            with suppress(sqlite3.IntegrityError):  # a repeated key, or a failed CHECK
+                database.execute(insert, [*map(value, names)])
 
 
 def _values_by_column(query: str, columns: set[str]) -> dict[str, list[object]]:

@@ -44,7 +44,8 @@ def sql_result(
     if path is None:
         return made_by(sql_result, column=column, seconds=seconds)
     vars(sql_result)["digests"] = {"the database": _hash_of(path)}
-    return made_by(sql_result, os.fspath(file or ""), seconds=seconds)
+    published = path.name if os.path.isabs(file or "") else os.fspath(file or "")
+    return made_by(sql_result, published, seconds=seconds)
 
 
 def _hash_of(path: Path) -> str:

@@ -9,6 +9,8 @@ from kit.hub.jobs.dependencies import Dependencies
 from kit.rewards import sql_result
 from kit.rewards.hashes import hashes
 from kit.rewards.origin import origin
+from kit.rewards.scoring import score
+from kit.types import Reply, Sample
 
 SHOP = """PRAGMA foreign_keys=OFF; BEGIN TRANSACTION;
 CREATE TABLE items (name TEXT, kind TEXT, price REAL);
@@ -118,7 +120,9 @@ def test_a_result_of_nothing_pays_only_the_same_query(pay):
 
 
 def test_a_schema_without_rows_still_tells_queries_apart():
-    row = {"Context": "CREATE TABLE head (id INTEGER, name VARCHAR, age INTEGER, state VARCHAR)"}
+    row = {
+        "Context": "CREATE TABLE head (id INTEGER PRIMARY KEY, name VARCHAR, age INTEGER, state VARCHAR)"
+    }
     answer = 'SELECT COUNT(*) FROM head WHERE age > 56 AND state = "New York"'
     reward = sql_result(column="context")
     same = "SELECT COUNT(id) FROM head WHERE state = 'New York' AND 56 < age"
@@ -159,6 +163,18 @@ def test_it_passes_the_audit_on_a_table(file):
     assert not kit.audit(kit.load_task(rows), [sql_result(file)]).findings
 
 
+def test_on_a_table_of_schemas_an_equivalent_query_is_a_success(tmp_path):
+    line = '{0} or more?,"CREATE TABLE t (name, age)",SELECT name FROM t WHERE age >= {0}\n'
+    path = tmp_path / "sql.csv"
+    path.write_text("question,context,answer\n" + "".join(map(line.format, range(20))))
+    task = kit.load_task(path, rewards=[sql_result(column="context")])
+    assert not kit.audit(task).findings
+    row = task.problem("train", 0, 0).data
+    for ending, solved in ((" AND 1", True), (" AND 0", False)):
+        sample = Sample([], Reply(row["answer"] + ending), row)
+        assert task.solved(sample, score(task.rewards, [sample]).of(0)) == solved
+
+
 def test_an_edited_database_is_noticed_and_a_moved_one_is_not(file):
     before = hashes(sql_result(file))
     file = file.rename(file.with_name("moved.db"))
@@ -170,8 +186,9 @@ def test_an_edited_database_is_noticed_and_a_moved_one_is_not(file):
 
 def test_a_recipe_and_a_job_make_it_again(file, monkeypatch):
     monkeypatch.chdir(file.parent)
-    reward, needed = sql_result(file.name), Dependencies([])
-    assert eval(origin(kit.Reward(reward), kit.Task())[0])(CHEAP, CHEAP) == 1
+    reward, needed = sql_result(file), Dependencies([])
+    expression, _ = origin(kit.Reward(reward), kit.Task())
+    assert eval(expression)(CHEAP, CHEAP) == 1 and str(file.parent) not in expression
     with pytest.raises(kit.KitError, match="pass files="):
         pickling.dumps(reward, "It", needed, {})
     needed.add_path(file)
