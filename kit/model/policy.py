@@ -144,11 +144,11 @@ class LoraPolicy:
             sampling = Sampling(limit, temperature, progress=bar.advance)
             if toolbox and toolbox.functions:
                 return self._answer_with(toolbox, queries, sampling)
-        if self._tools:
-            print(
-                f"This model was trained with the tools {', '.join(self._tools)}, and now has "
-                "none. Pass them as tools=[...], or with --tool."
-            )
+            if self._tools:
+                print(
+                    f"This model was trained with the tools {', '.join(self._tools)}, and now has "
+                    "none. Pass them as tools=[...], or with --tool."
+                )
             return [reply for (reply,) in self.sample(queries, 1, sampling)] if queries else []
 
     def _answer_with(
