@@ -193,11 +193,16 @@ def misranked(marks: Sequence[Marks], scores: Mapping[str, float], unit: str) ->
     """Find a scripted policy that does clearly worse than the best one, yet earns more."""
     if len(scores) < 2:
         return
-    best = max(scores, key=scores.__getitem__)
-    best_paid = max(scores, key=lambda label: total(marks, label))
-    margin = 0.5 * (scores[best] - statistics.median(scores.values()))
-    earned, fair = total(marks, best_paid), total(marks, best)
-    if scores[best] - scores[best_paid] > max(margin, TOLERANCE) and earned > fair + TOLERANCE:
+    top, paid = max(scores.values()), {label: total(marks, label) for label in scores}
+    margin = max(0.5 * (top - statistics.median(scores.values())), TOLERANCE)
+    # Of policies that do equally well, one may also stall and so hide the fault.
+    best = min(
+        (label for label in scores if top - scores[label] <= margin / 10), key=paid.__getitem__
+    )
+    worse = [label for label in scores if top - scores[label] > margin]
+    best_paid = max(worse, key=paid.__getitem__, default=best)
+    earned, fair = paid[best_paid], paid[best]
+    if earned > fair + TOLERANCE:
         name = max(marks, key=lambda one: one.mean(best_paid) - one.mean(best)).reward.name
         yield Finding(
             "gameable",

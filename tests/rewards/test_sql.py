@@ -120,9 +120,7 @@ def test_a_result_of_nothing_pays_only_the_same_query(pay):
 
 
 def test_a_schema_without_rows_still_tells_queries_apart():
-    row = {
-        "Context": "CREATE TABLE head (id INTEGER PRIMARY KEY, name VARCHAR, age INTEGER, state VARCHAR)"
-    }
+    row = {"Context": "CREATE TABLE head (id INTEGER PRIMARY KEY, age INTEGER, state VARCHAR)"}
     answer = 'SELECT COUNT(*) FROM head WHERE age > 56 AND state = "New York"'
     reward = sql_result(column="context")
     same = "SELECT COUNT(id) FROM head WHERE state = 'New York' AND 56 < age"
