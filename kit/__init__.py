@@ -20,6 +20,7 @@ _HOMES = {
     "audit": "kit.auditing",
     "check_task": "kit.tasks.check",
     "serve": "kit.tasks.openenv.server",
+    "plan": "kit.api",
     "evaluate": "kit.api",
     "warm_start": "kit.api",
     "grpo": "kit.api",

@@ -1,4 +1,4 @@
-"""The stages of a run, in order: evaluate, warm start, GRPO, and evaluate again.
+"""The stages of a run, in order: plan, evaluate, warm start, GRPO, and evaluate again.
 
 Each holds the run (kit/lifecycle) and hands the work to kit/evaluation or kit/train. kit/train is
 imported late, because it loads TRL and Unsloth must be imported before that.
@@ -7,12 +7,13 @@ imported late, because it loads TRL and Unsloth must be imported before that.
 from __future__ import annotations
 
 import os
-import sys
+import time
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
 from kit.config import Config
+from kit.display import in_notebook
 from kit.evaluation.measure import plan_of
 from kit.evaluation.named import naming
 from kit.evaluation.record import evaluate_policy, evaluate_stage
@@ -21,7 +22,7 @@ from kit.lifecycle.hold import check_order, hold, stopping_quietly
 from kit.model.load import load_as_before
 from kit.rewards.scoring import as_rewards
 from kit.runs import stages
-from kit.runs.folder import Run
+from kit.runs.folder import Run, why_finished
 from kit.tasks import leaks
 from kit.tasks.mixture import parts_of
 from kit.train import ranks
@@ -33,6 +34,17 @@ if TYPE_CHECKING:
 
 Rewards = Iterable[Reward | Callable[..., Any]]
 TeacherList = Iterable[Teacher | str | os.PathLike[str]]
+
+
+def plan(policy: LoraPolicy, task: Task, run: Run, *, rewards: Rewards | None = None) -> None:
+    """Choose the settings that the run wasn't given, and print them with a time estimate.
+
+    Whichever stage comes first does this by itself, so call it only to see the plan beforehand.
+    """
+    given = _rewards_for(task, rewards) if rewards else []
+    with hold(policy, task, run) as held, _naming(run, task, given):
+        if not held.plan(given):
+            _say(str(run.record.plan or f"The run follows the {run.config.schedule} schedule."))
 
 
 def evaluate(
@@ -60,23 +72,31 @@ def evaluate(
 
     model = cast("LoraPolicy", policy)
     with (
-        hold(model, task, run, last=stage not in ("base", "sft")),
-        naming(run, task, given) if given else nullcontext(),
+        hold(model, task, run, last=stage not in ("base", "sft")) as held,
+        _naming(run, task, given),
     ):
+        held.plan(given)
         name = stage or stages.latest(run.path) or "base"
         return ranks.on_first(
             lambda: evaluate_stage(model, leaks.unseen(task, run.path), run, name, split, given)
         )
 
 
-def warm_start(policy: LoraPolicy, task: Task, run: Run) -> None:
-    """Teach the base model the task's demonstrations with SFT, unless the run has done so."""
+def warm_start(policy: LoraPolicy, task: Task, run: Run, *, rewards: Rewards | None = None) -> None:
+    """Teach the base model the task's demonstrations with SFT, if the run's plan calls for that.
+
+    Give the `rewards` that GRPO will have, so that nothing is taught which they don't pay for.
+    """
     from kit.train import warm_start as training
 
-    with hold(policy, task, run, trains=True) as held:
+    given = _rewards_for(task, rewards) if rewards else []
+    with hold(policy, task, run, trains=True) as held, _naming(run, task, given):
         if stages.reached(run.path, "grpo"):
-            _keep_result(policy, run, "The warm start is already done")
+            done = stages.reached(run.path, "sft")
+            reason = "The warm start is already done" if done else "GRPO ran with no warm start"
+            _keep_result(policy, run, reason)
             return
+        held.plan(given)
         held.before_training()
         training.warm_start(policy, task, run, held.on_save)
 
@@ -102,10 +122,10 @@ def grpo(
         ) as held,
         naming(run, task, rewards),
     ):
-        if stages.is_finished(run.path, run.config.steps):
-            steps = stages.steps_taken(run.path)
-            _keep_result(policy, run, f"GRPO has taken its {steps} steps. Raise `steps` to go on")
+        if reason := why_finished(run):
+            _keep_result(policy, run, reason)
             return
+        held.plan(rewards, skips_warm_start=not was_warm)
         held.before_training()
 
         # on_change="restart" may just have set the earlier stages aside, so they are done again.
@@ -127,7 +147,7 @@ def train(
     **loading: Any,
 ) -> LoraPolicy:
     """Load the model and run every stage, as the `train` command does."""
-    rewards = _rewards_for(task, rewards)
+    began, rewards = time.monotonic(), _rewards_for(task, rewards)
     policy = load_as_before(run, model, **loading)
     teaching = _teachers_for(policy, task, teachers)
     _say(f"Training {policy} on {policy.loaded.hardware.name}.")
@@ -140,7 +160,9 @@ def train(
     with hold(
         policy, task, run, trains=True, last=True, rewards=rewards, teachers=teaching.entries()
     ) as held:
-        if not stages.is_finished(run.path, run.config.steps):
+        if not why_finished(run):
+            if not held.plan(rewards, began=began) and run.record.plan:
+                _say(str(run.record.plan))
             held.before_training()
         report("base")
         warm_start(policy, task, run)
@@ -160,6 +182,10 @@ def _rewards_for(task: Task, rewards: Rewards | None) -> list[Reward]:
                 f"of `{task.name}`. Name a part of a mixture, or leave `task` out."
             )
     return chosen
+
+
+def _naming(run: Run, task: Task, given: list[Reward]) -> AbstractContextManager[None]:
+    return naming(run, task, given) if given else nullcontext()
 
 
 def _teachers_for(policy: LoraPolicy, task: Task, teachers: TeacherList) -> Teachers:
@@ -184,8 +210,7 @@ def _keep_result(policy: LoraPolicy, run: Run, reason: str) -> None:
 
 def _dashboard(run: Run) -> Any:
     """Return the live view of a run in a notebook, and None anywhere else."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if not hasattr(shell, "kernel"):
+    if not in_notebook():
         return None
     from kit.notebook.dashboard import Dashboard
 

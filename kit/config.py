@@ -33,10 +33,10 @@ def _setting(default: Any, help: str, *, free: bool = False, **bounds: Any) -> A
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
 class Config:
-    """The settings of a run. The defaults are the `smoke` schedule."""
+    """The settings of a run. The defaults are the `smoke` schedule, which the planner starts from."""
 
-    schedule: Literal["smoke", "full"] = _setting(
-        "smoke", "A set of defaults. Any setting that you give overrides it."
+    schedule: Literal["auto", "smoke", "full"] = _setting(
+        "auto", "A set of defaults, which auto plans for the task. What you give wins."
     )
     seed: int = _setting(0, "Seeds the adapter, the training problems and sampling.")
     minutes: float = _setting(0.0, "A time budget for the whole run; 0 sets none.", free=True)
@@ -44,8 +44,8 @@ class Config:
     warm_start_steps: int = _setting(36, "Steps of supervised training before GRPO; 0 skips them.")
     warm_start_batch: int = _setting(3, "Prompts in each step of the warm start.", ge=1)
     warm_start_learning_rate: float = _setting(5e-4, "The warm start's rate, which falls to 0.")
-    demonstrations: Literal["format", "expert"] = _setting(
-        "format", "What the warm start imitates: random legal replies, or good ones."
+    demonstrations: Literal["format", "expert", "none"] = _setting(
+        "format", "What the warm start imitates: random legal replies, true ones, or nothing."
     )
 
     steps: int = _setting(120, "GRPO steps. Raise it to train a finished run further.", free=True)
@@ -97,6 +97,14 @@ class Config:
     )
     validate_every: int = _setting(40, "Steps between validations; 0 is never.", free=True)
     validation_episodes: int = _setting(16, "Problems in each validation.")
+    keep_best: bool = _setting(
+        False, "End with the weights that validate best, the warm start's included.", free=True
+    )
+    patience: int = _setting(
+        0,
+        "Stop after this many validations with no gain, or once all is solved; 0 is never.",
+        free=True,
+    )
 
     batch_tokens: int = _setting(
         0, "The most tokens in one backward pass; 0 suits it to the hardware.", free=True
@@ -137,6 +145,7 @@ _DECLARED: Mapping[str, Any] = {name: field.json_schema_extra for name, field in
 FREE_TO_CHANGE = frozenset(name for name in SETTINGS if _DECLARED[name]["free"])
 
 SCHEDULES: Mapping[str, Mapping[str, Any]] = {
+    "auto": {},
     "smoke": {},
     "full": {
         "warm_start_steps": 900,
@@ -175,10 +184,14 @@ TRL_NAMES = {
 
 
 def configure(saved: Config | None = None, /, **settings: Any) -> Config:
-    """Lay `settings` over a run's saved ones, or over their schedule's if that is another."""
+    """Lay `settings` over a run's saved ones, or over their schedule's if that is another.
+
+    Steps that are asked for are all taken, even if the run was planned to stop early.
+    """
     if saved and settings.get("schedule", saved.schedule) == saved.schedule:
-        return Config(**asdict(saved) | settings)
-    return Config(**{**SCHEDULES.get(str(settings.get("schedule", "smoke")), {}), **settings})
+        in_full: dict[str, Any] = {"patience": 0} if "steps" in settings else {}
+        return Config(**asdict(saved) | in_full | settings)
+    return Config(**{**SCHEDULES.get(str(settings.get("schedule", "auto")), {}), **settings})
 
 
 def allowed(name: str) -> str:

@@ -25,7 +25,7 @@ def test_a_setting_overrides_its_schedule():
         ({"learning_rate": "1e-4"}, "must be a number"),
         ({"learning_rate": float("nan")}, "must be a number"),
         ({"top_p": 1.5}, "at most 1"),
-        ({"schedule": "quick"}, "one of smoke, full"),
+        ({"schedule": "quick"}, "one of auto, smoke, full"),
         ({"guards": "no"}, "True or False"),
     ],
 )

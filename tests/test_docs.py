@@ -42,7 +42,8 @@ def test_the_python_examples_run(page, trained_run, tiny_model, tmp_path, monkey
     if page.name != "jobs.md":  # a dry run loads no model, and refuses a local one
         monkeypatch.setattr(Hardware, "default_model", str(tiny_model))
     monkeypatch.setattr("kit.model.backend.default_backend", lambda: "transformers")
-    monkeypatch.setitem(config.SCHEDULES, "smoke", QUICK | {"warm_start_steps": 2, "steps": 2})
+    for schedule in ("auto", "smoke"):
+        monkeypatch.setitem(config.SCHEDULES, schedule, QUICK | {"warm_start_steps": 2, "steps": 2})
     monkeypatch.setattr(kit, "Run", short_run)
     names = {"__name__": "__main__"}  # A page's blocks run in order, as in a notebook.
     for block in blocks(page, "python"):

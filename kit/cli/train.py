@@ -51,6 +51,7 @@ def train(
     ] = None,
     prompt: Prompt = None,
     answer: Answer = None,
+    system: Annotated[str | None, Option(help="A system message for every problem.")] = None,
     model: Annotated[
         str | None, Option(help="A Hub name or a folder. Give it again if it moved.")
     ] = None,
@@ -74,10 +75,10 @@ def train(
     as_json: Json = False,
     **settings: Any,
 ) -> None:
-    """Evaluate, warm start, train with GRPO and compare. The same command again resumes.
+    """Plan, evaluate, warm start, train with GRPO and compare. The same command again resumes.
 
     A run that exists keeps whatever you don't give again, apart from --reward and --teacher. The
-    defaults shown are the smoke schedule's.
+    defaults shown are the smoke schedule's; without --schedule, the kit plans many of them.
     """
     from kit import api
     from kit.evaluation.results import compare
@@ -98,7 +99,9 @@ def train(
             # A user's file may import transformers, and Unsloth must be imported first.
             choose(backend or saved.environment.backend or None)
         api.train(
-            task_for(run, task, **given(prompt=prompt, answer=answer, tools=tool or None)),
+            task_for(
+                run, task, **given(prompt=prompt, answer=answer, system=system, tools=tool or None)
+            ),
             run,
             rewards=load_rewards(reward),
             teachers=teachers,

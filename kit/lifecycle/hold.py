@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from kit.config import Config
 from kit.evaluation import behaviour
 from kit.lifecycle.describe import describe
 from kit.lifecycle.lengths import check_prompts
+from kit.lifecycle.planning import settle
 from kit.runs import drive, record, stages
 from kit.runs.folder import Run, locked, register
 from kit.runs.record import Probe, TeacherRecord
@@ -55,6 +57,18 @@ class Held:
     rewards: Sequence[Reward]
     push: Callable[[], object] = lambda: None  # starts copying what is saved to the mirror
     checked: bool = False
+
+    def plan(
+        self, rewards: Sequence[Reward], *, skips_warm_start: bool = False, began: float = 0.0
+    ) -> bool:
+        """Choose the settings that are still open, and say whether there were any."""
+        policy, run, began = self.policy, self.run, began or time.monotonic()
+        planned = ranks.on_first(
+            lambda: settle(policy, self.task, run, rewards, skips_warm_start, began)
+        )
+        run.config = ranks.on_first(lambda: run.config)
+        policy.follow(run)
+        return planned
 
     def before_training(self) -> None:
         """Check the prompts, and secure the work that training is about to build on."""
@@ -111,6 +125,7 @@ def hold(
         stack.enter_context(locked(run))
         if run.config.mirror:
             held.push = _restore_mirror(stack, run, last)
+        run.follow_plan()
         _register(held, teachers, trains)
         stack.callback(held.push)
         return run.config

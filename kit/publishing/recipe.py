@@ -25,10 +25,11 @@ def recipe_of(facts: Facts, reward_code: bool = False) -> str:
     """
     record = facts.record
     usual = asdict(configure(schedule=record.config.schedule))
+    planned = record.plan.settings if record.plan else ()
     settings = {"schedule": record.config.schedule} | {
         name: value
         for name, value in asdict(record.config).items()
-        if name not in _PRIVATE_SETTINGS and value != usual[name]
+        if name not in _PRIVATE_SETTINGS and (value != usual[name] or name in planned)
     }
     rewards = [_as_published(reward, reward_code) for reward in record.rewards]
     missing = [] if record.task.source else ["the task"]

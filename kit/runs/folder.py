@@ -17,6 +17,7 @@ from kit.runs import changes, checkpoints, record, stages
 from kit.runs.drive import on_drive
 from kit.runs.files import read_json, read_rows, saving
 from kit.runs.record import Change, RunRecord
+from kit.runs.stopping import reason_to_stop
 from kit.types import KitError
 
 # What a restart sets aside. run.json comes last, so that a restart that is cut short is redone.
@@ -46,15 +47,21 @@ class Run:
             raise KitError(f"on_change is {on_change!r}, but it must be ask, continue or restart.")
         self.path = on_drive(Path(path)) if drive else Path(path)
         self.on_change = on_change
-        self._settings = settings
+        self.given = settings
         self._lock = FileLock(self.path / ".lock", timeout=0)
         self.read_settings()
 
     def read_settings(self) -> None:
         saved = self.record
-        self.config: Config = configure(saved.config if self.started else None, **self._settings)
+        self._plan = saved.plan
+        self.config: Config = configure(saved.config if self.started else None, **self.given)
         if saved.all_levels and not self.config.levels:
             self.config = configure(self.config, levels=saved.all_levels)
+
+    def follow_plan(self) -> None:
+        """Take up a plan that has been saved since the settings were read."""
+        if self.record.plan != self._plan:
+            self.read_settings()
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -112,6 +119,19 @@ def existing(run: Run | str | os.PathLike[str]) -> Run:
     return run
 
 
+def why_finished(run: Run) -> str:
+    """Say why GRPO has no more to do and what would change that, or return "" if it has."""
+    steps = stages.steps_taken(run.path)
+    if not stages.result_is_current(run.path):
+        return ""
+    if stages.is_finished(run.path, run.config.steps):
+        return f"GRPO has taken its {steps} steps. Raise `steps` to go on"
+    if reason := reason_to_stop(run.config, run.record.plan, run.metrics()):
+        fix = "Raise `minutes`" if "budget" in reason else "Give `steps`"
+        return f"GRPO stopped after step {steps}, as {reason}. {fix} to go on"
+    return ""
+
+
 @contextmanager
 def locked(run: Run) -> Iterator[None]:
     """Be the run's only writer. The system frees the lock when its process dies."""
@@ -135,8 +155,9 @@ def locked(run: Run) -> Iterator[None]:
 def register(run: Run, **parts: Any) -> None:
     """Record the parts that a stage is about to use, unless that mixes two experiments unasked."""
     saved, parts = run.record, parts | {"config": run.config}
+    parts["plan"] = saved.plan if saved.config.schedule == run.config.schedule else None
     new, done = saved.model_copy(update=parts), stages.steps_taken(run.path)
-    warmed = any(run.path.glob(f"checkpoints/sft*/{checkpoints.MARKER}"))
+    warmed = stages.warm_start_begun(run.path)
     changed = changes.between(saved, new, warmed=warmed, trained=done > 0) if run.started else []
     if changed and run.on_change == "ask":
         raise KitError(
@@ -154,7 +175,7 @@ def register(run: Run, **parts: Any) -> None:
             f"{run.path} can't continue on another model: {'; '.join(other_model)}. "
             'Choose another folder, or pass on_change="restart".'
         )
-    elif changed and 0 < run.config.steps <= done:
+    elif changed and (0 < run.config.steps <= done or (done and why_finished(run))):
         print(
             f"The run has taken its {done} steps, so it stays as it was trained, without these "
             f'changes: {"; ".join(changed)}. Raise `steps`, or set on_change to "restart".'

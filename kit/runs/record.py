@@ -115,12 +115,31 @@ class Change(_Part):
     changes: list[str]
 
 
+class Plan(_Part):
+    """What the planner chose and why. See kit/lifecycle/planning.py."""
+
+    text: str
+    settings: dict[str, Any]  # those that the user has never given, as the planner left them
+    basis: str  # a hash of what the choices rest on, apart from the rewards
+    rewards: list[str]
+    seconds: dict[str, float]  # the estimate for each part of the run
+
+    @property
+    def other_seconds(self) -> float:
+        """The time that isn't spent in training."""
+        return sum(self.seconds.get(part, 0.0) for part in ("getting ready", "evaluation"))
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class RunRecord(_Part):
     """Everything that a run used. A part that no stage has filled in yet has its defaults."""
 
     format: int = FORMAT
     id: str = ""
     config: Config = Config()
+    plan: Plan | None = None
     model: ModelRecord = ModelRecord()
     task: TaskRecord = TaskRecord()
     environment: Environment = Environment()
@@ -146,10 +165,10 @@ def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     """Before format 3, GRPO was textbook for every task but `layout`, which had its own aid."""
     aided = {**saved.get("task", {})}.get("name") == "layout"
     aid = "Its earlier steps had an exploration aid that knew the layout task's verbs and options."
-    saved = _with_four_layout_levels(saved)
+    saved, exploration = _with_four_layout_levels(saved), "on" if aided else "off"
     return saved | {
         "format": 3,
-        "config": {**saved.get("config", {}), "exploration": "on" if aided else "off"},
+        "config": {"schedule": "smoke", **saved.get("config", {}), "exploration": exploration},
         "aids": [aid] if aided else [],
     }
 

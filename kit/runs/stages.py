@@ -86,7 +86,13 @@ def protect_result(run: Path) -> None:
 def reached(run: Path, stage: str) -> bool:
     """Whether a stage has weights of its own. A skipped warm start has none."""
     folder = _whole(run, stage)
-    return folder is not None and checkpoints.state_of(folder)["step"] > 0
+    state = checkpoints.state_of(folder) if folder else {}
+    return bool(state.get("step") or state.get("last_step"))  # GRPO's best may be its step 0
+
+
+def warm_start_begun(run: Path) -> bool:
+    """Whether a warm start has been saved, or GRPO has gone on without one."""
+    return bool(checkpoints.completed(run, "sft") or reached(run, "sft") or steps_taken(run))
 
 
 def latest(run: Path) -> str | None:

@@ -6,7 +6,18 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kit.types import Env, Episode, KitError, Message, Problem, Sample, Step, Task, fingerprint_of
+from kit.types import (
+    Demonstrates,
+    Env,
+    Episode,
+    KitError,
+    Message,
+    Problem,
+    Sample,
+    Step,
+    Task,
+    fingerprint_of,
+)
 
 
 @dataclass
@@ -51,6 +62,10 @@ class Mixture(Task):
         self.max_turns = max(task.max_turns for task in tasks)
         self.max_new_tokens = max(task.max_new_tokens for task in tasks)
         self.exploration = min(task.exploration for task in tasks)
+        kinds = {task.demonstrates for task in tasks}
+        # One part's bare answers are reason enough for a mixture to have no warm start.
+        mixed: Demonstrates = "answers" if "answers" in kinds else "replies"
+        self.demonstrates = kinds.pop() if len(kinds) == 1 else mixed
         score_names = {task.score_name for task in tasks}
         self.score_name = score_names.pop() if len(score_names) == 1 else "score"
         described = [(task.name, task.fingerprint, task.system) for task in tasks]

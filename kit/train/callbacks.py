@@ -13,14 +13,15 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from tqdm.auto import tqdm
 from transformers import TrainerCallback, set_seed
 
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
+from kit.progress import Bar
 from kit.runs import checkpoints
 from kit.runs.files import append_rows, rewind_rows
 from kit.runs.folder import Run
+from kit.runs.stopping import reason_to_stop, seconds_trained
 from kit.train import ranks
 from kit.train.signals import Signals
 from kit.types import KitError, seed_of
@@ -38,6 +39,7 @@ class Progress:
     curriculum: dict[str, Any] = field(default_factory=dict)
     best_step: int | None = None
     best_score: float | None = None
+    validated_by: str = ""  # the problems and the scoring that `best_score` is from
 
     @classmethod
     def read(cls, folder: Path) -> Progress:
@@ -105,14 +107,14 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
         self.progress.scheduler_step = parts["lr_scheduler"].last_epoch
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        ranks.on_first(lambda: self._save_if_due(args.max_steps))
+        ranks.on_first(lambda: self._save_if_due(control.should_training_stop))
         self.signals.release()
 
-    def _save_if_due(self, last_step: int) -> None:
+    def _save_if_due(self, is_last: bool) -> None:
         config, step = self.run.config, self.progress.step
         on_count = config.save_every and step % config.save_every == 0
         on_clock = time.monotonic() - self.saved_at >= 60 * (config.save_minutes or math.inf)
-        special = step in (last_step, self.progress.best_step)
+        special = is_last or step == self.progress.best_step
         if step > self.saved_step and (on_count or on_clock or special):
             self.save()
 
@@ -134,7 +136,7 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
 
 
 class Logging(TrainerCallback):  # type: ignore[misc]
-    """Writes a row of metrics.jsonl for each step, and moves the progress bar.
+    """Writes a row of metrics.jsonl for each step, moves the progress bar, and may end the stage.
 
     `complete` may add to a row first. If it fails or is interrupted, the row is still written.
     """
@@ -144,8 +146,15 @@ class Logging(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self.run, self.stage, self.complete = run, stage, complete
         self.row: dict[str, Any] = {}  # the last one written
-        self.skipped = 0
+        self.rows, self.plan = run.metrics(), run.record.plan
+        self.zero = time.monotonic() - seconds_trained(self.rows)
+        self.skipped, self.ended = 0, ""
         self.bar: Any = None
+
+    def reason_to_stop(self, row: dict[str, Any]) -> str:
+        if self.run.config.minutes:
+            row["elapsed"] = time.monotonic() - self.zero
+        return reason_to_stop(self.run.config, self.plan, [*self.rows, row])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.began = time.monotonic()
@@ -156,14 +165,18 @@ class Logging(TrainerCallback):  # type: ignore[misc]
         if "loss" in logs:
             row = {"stage": self.stage, "step": state.global_step}
             row |= {key: x for key, x in logs.items() if x is not None and key != "epoch"}
-            ranks.on_first(lambda: self._write(row | {"step_time": time.monotonic() - self.began}))
+            row["step_time"] = time.monotonic() - self.began
+            self.ended = ranks.on_first(lambda: self._write(row))
+            control.should_training_stop |= bool(self.ended)
 
-    def _write(self, row: dict[str, Any]) -> None:
+    def _write(self, row: dict[str, Any]) -> str:
         try:
             self.complete(row)
         finally:
+            reason = self.reason_to_stop(row)
             append_rows(self.run.path / "metrics.jsonl", [row])
             self.row = row
+            self.rows.append(row)
         shown = "reward" if "reward" in row else "loss"
         self.bar.set_postfix({shown: f"{row[shown]:.3f}"}, refresh=False)
         self.bar.update()
@@ -178,6 +191,7 @@ class Logging(TrainerCallback):  # type: ignore[misc]
             self.bar.write(
                 f"Warning: step {row['step']} had a non-finite gradient, and was skipped."
             )
+        return reason
 
 
 def train(trainer: Any, logging: Logging, checkpointing: Checkpointing, *others: Any) -> None:
@@ -188,7 +202,7 @@ def train(trainer: Any, logging: Logging, checkpointing: Checkpointing, *others:
     label, total = _LABELS[logging.stage], trainer.args.max_steps
     if progress.step and ranks.index() == 0:
         print(f"Resuming {label} after step {progress.step} of {total}.")
-    logging.bar = tqdm(desc=label, total=total, initial=progress.step, disable=ranks.index() > 0)
+    logging.bar = Bar(desc=label, total=total, initial=progress.step, disable=ranks.index() > 0)
     with checkpointing.signals:
         try:
             with logging.bar:
@@ -202,3 +216,5 @@ def train(trainer: Any, logging: Logging, checkpointing: Checkpointing, *others:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 print(f"{label} is saved up to step {checkpointing.saved_step}.")
             raise
+    if logging.ended and progress.step < total and ranks.index() == 0:
+        print(f"{label} stops after step {progress.step} of {total}, as {logging.ended}.")

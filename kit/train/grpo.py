@@ -10,11 +10,15 @@ from transformers import TrainerCallback
 
 from kit.diagnosis import guards
 from kit.evaluation.measure import measure, plan_of
+from kit.evaluation.scoring import Scoring
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
+from kit.progress import FractionalBar
 from kit.runs import checkpoints
 from kit.runs.files import append_rows
 from kit.runs.folder import Run
+from kit.runs.stopping import reason_to_stop
+from kit.tasks import leaks
 from kit.train import ranks
 from kit.train.callbacks import Checkpointing, Logging, Progress, train
 from kit.train.experience import Experience, examples
@@ -49,7 +53,8 @@ def grpo(
     adapter.assign(policy.model, reference)
     checkpointing = Checkpointing(policy, run, "grpo", on_save)
     progress = checkpointing.progress
-    if progress.step < config.steps:
+    stopped = progress.step and reason_to_stop(config, run.record.plan, run.metrics())
+    if progress.step < config.steps and not stopped:
         experience = Experience(policy, task, rewards, config)
         if progress.curriculum:
             experience.curriculum.restore(progress.curriculum)
@@ -58,12 +63,13 @@ def grpo(
         longest = config.sampling(task).max_new_tokens * turns
         monitor = _Monitor(step, checkpointing, observe() if ranks.index() == 0 else None)
         try:
+            ranks.on_first(monitor.validate_start)
             with lent(policy):
                 train(
                     Trainer(policy, config, step, longest), monitor.logging, checkpointing, monitor
                 )
         except Stopped as stop:
-            best = _keep_best(policy, task, run, progress)
+            best = _keep_best(policy, task, run, progress, reference)
             raise Stopped(
                 f"{stop}\nThe policy and {run.path / 'adapter'} now hold step {best}, the best "
                 "saved. To train on regardless, set guards=False."
@@ -71,13 +77,33 @@ def grpo(
         finally:
             if monitor.observer:
                 monitor.observer.close()
-    ranks.on_first(lambda: save_result(policy, task, run, progress.step, progress.step))
+    ranks.on_first(lambda: _finish(policy, task, run, progress, reference))
+    adapter.assign(policy.model, adapter.read(run.path / "adapter"))
 
 
-def _keep_best(policy: LoraPolicy, task: Task, run: Run, progress: Progress) -> int:
+def _finish(
+    policy: LoraPolicy, task: Task, run: Run, progress: Progress, start: adapter.Weights
+) -> None:
+    """Save the last step as the result, unless the run keeps its best and another beat it."""
+    last, best = progress.step, progress.best_score
+    score = {row["step"]: row.get("validation") for row in run.metrics()}.get(last)
+    if not run.config.keep_best or score is None or best is None or score >= best:
+        save_result(policy, task, run, last, last)
+    elif (kept := _keep_best(policy, task, run, progress, start)) != last:
+        print(
+            f"The result has the weights {f'of step {kept}' if kept else 'from before GRPO'}, "
+            f"which validated best: {best:.3f}, against {score:.3f} at step {last}."
+        )
+
+
+def _keep_best(
+    policy: LoraPolicy, task: Task, run: Run, progress: Progress, start: adapter.Weights
+) -> int:
     """Make the best checkpoint, or failing that the last step, the run's result."""
-    step = progress.best_step or progress.step
-    if checkpoints.damage(folder := checkpoints.folder_of(run.path, step)):
+    step = progress.step if progress.best_step is None else progress.best_step
+    if step == 0:
+        adapter.assign(policy.model, start)
+    elif checkpoints.damage(folder := checkpoints.folder_of(run.path, step)):
         step = progress.step
     else:
         adapter.assign(policy.model, adapter.read(folder))
@@ -98,6 +124,10 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
         self.record = self.run.record
         self.examples: list[dict[str, Any]] = []
         self.warned: set[str] = set()
+        config = self.run.config
+        self.task = leaks.unseen(step.experience.task, self.run.path, testing=False)
+        wanted = config.validate_every and config.validation_episodes
+        self.validates = bool(wanted) and self.task.size("validation") != 0
 
     def _complete(self, row: dict[str, Any]) -> None:
         experience, progress = self.step.experience, self.checkpointing.progress
@@ -106,14 +136,37 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
         progress.curriculum = experience.curriculum.state()
         self.examples = examples(task, self.step.drawn, progress.step)
         append_rows(self.run.path / "samples.jsonl", self.examples)
-        due = config.validate_every and progress.step % config.validate_every == 0
-        if due and config.validation_episodes and task.size("validation") != 0:
-            plan = plan_of(task, config, "validation")
+        if not self.validates:
+            return
+        is_last = progress.step == config.steps or self.logging.reason_to_stop(row)
+        if progress.step % config.validate_every == 0 or (is_last and config.keep_best):
             with self.checkpointing.signals.released():
-                scores = measure(self.step.policy, task, plan, experience.rewards).scores
-            row["validation"] = score = fmean(scores)
-            if progress.best_score is None or score > progress.best_score:
-                progress.best_step, progress.best_score = progress.step, score
+                row["validation"] = self._validate(progress.step)
+            row["best_step"] = progress.best_step
+
+    def validate_start(self) -> None:
+        """Make the weights from before GRPO the ones to beat."""
+        progress, step = self.checkpointing.progress, self.step
+        if not self.validates:
+            return
+        scoring = Scoring(self.task, step.experience.rewards).name
+        name = f"{scoring} on {plan_of(self.task, step.config, 'validation').name(self.task)}"
+        if progress.validated_by != name:
+            progress.validated_by, progress.best_step, progress.best_score = name, None, None
+        if step.config.keep_best and progress.best_score is None:
+            with adapter.swapped(step.policy.model, step.reference):
+                self._validate(0)
+
+    def _validate(self, step: int) -> float:
+        progress, rewards = self.checkpointing.progress, self.step.experience.rewards
+        plan = plan_of(self.task, self.run.config, "validation")
+        with FractionalBar(desc="Validating", total=plan.episodes, delay=20, leave=False) as bar:
+            score = fmean(
+                measure(self.step.policy, self.task, plan, rewards, report=bar.reach).scores
+            )
+        if progress.best_score is None or score > progress.best_score:
+            progress.best_step, progress.best_score = step, score
+        return score
 
     def on_log(
         self, args: Any, state: Any, control: Any, logs: dict[str, Any], **parts: Any

@@ -3,72 +3,24 @@
 from __future__ import annotations
 
 import json
-import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kit.config import Config
-from kit.curriculum import Curriculum
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
-from kit.rollout import State, branch, started
+from kit.progress import Bar
 from kit.runs import checkpoints, stages
 from kit.runs.folder import Run
 from kit.train import ranks, update
 from kit.train.callbacks import Checkpointing, Logging, train
+from kit.train.demonstrations import demonstrations
 from kit.train.trajectory import Trajectory, trajectory_of
 from kit.train.trl import Batch, Metrics, WarmStartTrainer, lent
-from kit.types import KitError, Query, Reply, Sampling, Task, seed_of
-
-# Replies to one prompt share its cost, so a state shows several, unless it has one right answer.
-_REPLIES = 16
-
-
-@dataclass(frozen=True)
-class _Demonstrator:
-    """A task's demonstrations, in the tokens that the policy would have written."""
-
-    policy: LoraPolicy
-    task: Task
-    expert: bool
-
-    def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
-        chat, groups = self.policy.chat, []
-        for query in queries:
-            prompt, rng = chat.prompt(query), random.Random(query.seed)
-            texts = [self.task.demonstrate(query.env, rng, self.expert) or "" for _ in range(n)]
-            groups.append([Reply(text, (*chat.encode(text), chat.end), prompt) for text in texts])
-            self.policy.check_length(prompt, max(len(reply.ids) for reply in groups[-1]))
-        return groups
-
-
-def demonstrations(
-    policy: LoraPolicy, task: Task, config: Config, states_each: int
-) -> list[Trajectory]:
-    """Return the examples of the whole warm start, or none if the task has no demonstrations."""
-    expert = config.demonstrations == "expert"
-    plan = replace(config, seed=seed_of("sft", config.seed), curriculum="uniform", states=0)
-    count = config.warm_start_steps * states_each * ranks.count()
-    curriculum = Curriculum(task, plan)
-    # A format is learned as well at any level, but a skill takes the most examples at the hardest.
-    states = [State(*d) for d in (curriculum.draw_hard if expert else curriculum.draw)(count)]
-    if not states:
-        return []
-    with started(task, states[0]) as env:
-        if task.demonstrate(env, random.Random(0), expert) is None:
-            return []
-    n = _REPLIES if task.credit == "state" and (task.max_turns > 1 or not expert) else 1
-    demonstrator, examples = _Demonstrator(policy, task, expert), []
-    for i, state in enumerate(states):
-        (group,) = branch(
-            demonstrator, task, [state], n, config.sampling(task), seed_of(plan.seed, i)
-        )
-        examples += [trajectory_of(episode) for episode in group]
-    return examples
+from kit.types import KitError, Task
 
 
 def _step(policy: LoraPolicy, config: Config, examples: Sequence[Trajectory]) -> Metrics:
@@ -112,17 +64,32 @@ def starting_weights(policy: LoraPolicy, run: Run) -> adapter.Weights:
     return adapter.read(stages.warm_start_folder(run.path))
 
 
+def _examples(policy: LoraPolicy, task: Task, config: Config) -> list[Trajectory]:
+    """Return the examples of the whole warm start, rounded up so that all processes get alike."""
+    count = config.warm_start_steps * -(-config.warm_start_batch // ranks.count()) * ranks.count()
+    found = demonstrations(policy, task, config, count)
+    shown = Bar(found, desc="Writing demonstrations", total=count, delay=2, disable=ranks.index())
+    examples = [trajectory_of(episode) for group in shown for episode in group]
+    if count and not examples and config.demonstrations != "none":
+        print(f"No warm start: `{task.name}` has no {config.demonstrations} demonstrations.")
+    if examples and config.demonstrations == "format" and task.max_turns == 1:
+        print(
+            'Warning: demonstrations="format" teaches replies that may be wrong. For true ones, '
+            'leave it and the schedule out, or give demonstrations="expert".'
+        )
+    return examples
+
+
 def warm_start(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], object]) -> None:
     config = run.config
-    if ranks.on_first(lambda: is_done(run)):
+    if ranks.on_first(lambda: is_done(run) and stages.reached(run.path, "sft")):
         print("The warm start is already done.")
         adapter.assign(policy.model, starting_weights(policy, run))
         return
     adapter.assign(policy.model, adapter.fresh(policy.model, config.seed))
-    states_each = -(-config.warm_start_batch // ranks.count())
-    examples = demonstrations(policy, task, config, states_each)
-    if not examples and config.warm_start_steps:
-        print(f"No warm start: `{task.name}` has no {config.demonstrations} demonstrations.")
+    examples = _examples(policy, task, config)
+    if examples:  # an earlier call that had none has left the base model's weights here
+        ranks.on_first(lambda: checkpoints.remove(stages.warm_start_folder(run.path)))
     checkpointing = Checkpointing(policy, run, "sft", on_save)
     progress = checkpointing.progress
 

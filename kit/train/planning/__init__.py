@@ -1,0 +1,1 @@
+"""Chooses the settings that the user left open, from the data, the model and the machine."""

@@ -1,0 +1,329 @@
+"""The planner's choices, each with its reason. docs/planning.md explains them to users."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from kit.config import Config
+from kit.display import waiting
+from kit.model.policy import LoraPolicy
+from kit.model.tree import Tree, inputs_of
+from kit.train.demonstrations import demonstrations
+from kit.train.planning.speed import Lengths, Speed, speed_of
+from kit.train.planning.survey import Survey, rewards_want, survey
+from kit.train.trajectory import trajectory_of
+from kit.types import Episode, Reward, Task
+
+WARM_START = ("demonstrations", "warm_start_steps", "warm_start_batch", "warm_start_learning_rate")
+EVALUATION = ("max_new_tokens", "eval_episodes")
+GRPO = ("steps", "groups", "group_size", "learning_rate", "warmup_steps")
+VALIDATION = ("validate_every", "validation_episodes", "keep_best", "patience")
+PLANNED = (*WARM_START, *EVALUATION, *GRPO, *VALIDATION)
+
+# The most seconds for each part when the user sets no budget.
+_WARM_START_SECONDS, _GRPO_SECONDS, _EVALUATION_SECONDS = 360, 1800, 180
+_RARE = 0.15  # a success rate at which small groups would often hold no success
+_FEWEST_TO_VALIDATE = 10
+_WHY_TEACH = {
+    "labels": "the rows hold true labels",
+    "replies": "the rows hold whole replies",
+    "phrases": "the rows hold true answers, which the model seldom gives",
+    "answers": "you asked for it, though bare answers teach a model not to reason",
+    "moves": "the task shows good replies",
+}
+
+
+class Planner:
+    """Fills in the `open` settings. The policy must have the weights that training goes on from.
+
+    `began` is when the work that counts against the run's time started.
+    """
+
+    def __init__(
+        self,
+        policy: LoraPolicy,
+        task: Task,
+        rewards: Sequence[Reward],
+        config: Config,
+        open: Collection[str],
+        began: float,
+    ) -> None:
+        self.policy, self.task, self.rewards, self.began = policy, task, rewards, began
+        self.config, self.open = config, open
+        self.lines: dict[str, str] = {}
+        self.warnings: list[str] = []
+        self.seconds: dict[str, float] = {}
+        self.shown: list[list[Episode]] = []  # some of the warm start's examples, state by state
+
+    def choose(self, reason: str = "", **settings: Any) -> str:
+        """Take those of the settings that are open. The reason is that of the first one."""
+        self.config = replace(self.config, **{k: v for k, v in settings.items() if k in self.open})
+        return f", because {reason}" if next(iter(settings)) in self.open else ""
+
+    def plan(self, warm_start: bool, warmed: bool) -> None:
+        """`warm_start` says whether one is still to come, and `warmed` whether one is done."""
+        no_warm_start = self._look_for_demonstrations() if warm_start else "it isn't to be run"
+        if self.config.demonstrations == "none" or not self.config.warm_start_steps:
+            self.shown = []
+        self.seen = self._survey()
+        self.lines["The model"] = f"{self.seen}."
+        if no_warm_start := no_warm_start or self._needs_no_warm_start():
+            self.shown = []
+            self.choose(demonstrations="none")
+            if warm_start:
+                self.lines["Warm start"] = f"none, because {no_warm_start}."
+        shown = [episode for group in self.shown for episode in group]
+        self.lengths = Lengths.of(shown or self.seen.episodes)  # of replies, as GRPO will see them
+        # Timing costs a few passes, which a run whose size is given can do without.
+        sizes = {"steps", "groups", "group_size", "warm_start_steps" if shown else ""}
+        self.timed = bool(self.config.minutes or sizes & {*self.open})
+        self._choose_reply_limit()
+        self._choose_held_out()
+        if shown:
+            self._choose_warm_start()
+        self._choose_grpo(taught=bool(shown or warmed) and self.config.demonstrations == "expert")
+        self._warn_of_no_signal()
+
+    @cached_property
+    def speed(self) -> Speed:
+        if not self.timed:
+            return Speed(0, 0, 0)
+        episodes = [episode for group in self.shown or self.seen.groups for episode in group]
+        with waiting("Timing this machine", seconds=10):
+            speed = speed_of(self.policy, self.seen, episodes)
+        self.seconds["getting ready"] = time.monotonic() - self.began
+        return speed
+
+    def _seconds_for(self, share: float, otherwise: float) -> float:
+        """Return a share of what is left of the budget, or `otherwise` if there is none."""
+        left = 60 * self.config.minutes - sum(self.seconds.values())
+        return share * max(left, 0) if self.config.minutes else otherwise
+
+    def _look_for_demonstrations(self) -> str:
+        """Find some examples for a warm start, or else return the reason for having none."""
+        task, config = self.task, self.config
+        if config.demonstrations == "none" or not config.warm_start_steps:
+            return "you turned it off"
+        free = "demonstrations" in self.open
+        if free and "warm_start_steps" in self.open:
+            if task.demonstrates == "answers":
+                return "only final answers are known, and the model should keep its reasoning"
+            if self.policy.chat.thinks and task.demonstrates in ("labels", "phrases"):
+                return "bare answers would teach the model not to think"
+        # Any legal move teaches a game's format. But a question's only reply should be right.
+        is_game = task.demonstrates == "moves" and task.max_turns > 1
+        for kind in ("format", "expert") if is_game else ("expert",):
+            self.choose(demonstrations=kind)
+            count = 8 if task.demonstrates == "moves" else 64
+            if shown := list(demonstrations(self.policy, task, self.config, count)):
+                break
+        else:
+            return "the task has no replies to show"
+        if free and not rewards_want(task, self.rewards, [group[0] for group in shown]):
+            column = getattr(getattr(task, "column_map", None), "answer", "") or "answer"
+            self.warnings.append(
+                f"Your rewards don't pay for the text in `{column}` as a reply, so it isn't "
+                'taught. If it only lacks a format, give load_task one, as in reply="<answer>'
+                '{answer}</answer>". demonstrations="expert" teaches it regardless.'
+            )
+            return "your rewards don't pay for the rows' answers"
+        self.shown = shown
+        return ""
+
+    def _needs_no_warm_start(self) -> str:
+        if not {"demonstrations", "warm_start_steps"} <= {*self.open}:
+            return ""
+        seen, kind = self.seen, self.task.demonstrates
+        if kind == "phrases" and seen.success >= _RARE:
+            return "the model already finds such answers in its own way"
+        if kind == "moves" and seen.rewards_differ and (seen.valid or seen.success) >= 0.9:
+            return "the model already follows the format"
+        return ""
+
+    @cached_property
+    def _limit_is_open(self) -> bool:
+        guessed = self.task.max_new_tokens == self.task.guessed_max_new_tokens
+        return guessed and "max_new_tokens" in self.open
+
+    def _limit(self, tokens: float) -> int:
+        return min(16 * math.ceil(tokens / 16), self.policy.loaded.max_length // 4)
+
+    def _limit_for_demonstrations(self) -> int:
+        lengths = [len(turn.reply.ids) for group in self.shown for turn in group[0].turns]
+        lengths += [len(self.policy.chat.encode(label)) + 1 for label in self.task.labels]
+        return self._limit((1 if self.task.demonstrates == "labels" else 1.25) * max(lengths) + 2)
+
+    def _survey(self) -> Survey:
+        """Leave the model room to reason, unless it is about to be taught what to say."""
+        if self._limit_is_open and self.shown and self.task.demonstrates != "phrases":
+            self.choose(max_new_tokens=self._limit_for_demonstrations())
+        elif self._limit_is_open:
+            room = 1024 if self.policy.chat.thinks else 256
+            self.choose(max_new_tokens=self._limit(max(room, self.task.max_new_tokens)))
+        return survey(self.policy, self.task, self.rewards, self.config)
+
+    def _choose_reply_limit(self) -> None:
+        ended = [len(reply.ids) for reply in self.seen.replies if not reply.truncated]
+        limit, why = self.config.sampling(self.task).max_new_tokens, ""
+        if self._limit_is_open:
+            if self.shown:
+                limit, why = self._limit_for_demonstrations(), "the true replies fit in that"
+            elif self.seen.cut_off > 0.25 and ended:
+                limit, why = self._limit(2 * limit), f"many replies needed more than {limit}"
+                self.lengths = replace(self.lengths, reply=1.3 * self.lengths.reply, longest=limit)
+            elif ended:
+                limit = min(limit, self._limit(1.5 * max(ended)))
+                why = "most of the model's replies fit in that"
+            why = self.choose(why or "longer ones would be slow", max_new_tokens=limit)
+        self.lines["Reply limit"] = f"{limit} tokens{why}."
+
+    def _choose_held_out(self) -> None:
+        """More problems narrow the score's interval, so play all that there is time for."""
+        task, speed, base = self.task, self.speed, Lengths.of(self.seen.episodes)
+        stages = [base, self.lengths] + [self.lengths] * bool(self.shown)
+
+        def seconds(count: int) -> float:
+            played = count * self.config.eval_seeds
+            played = min(played, played if size is None else size * self.config.levels_of(task))
+            return sum(speed.evaluation(task, lengths, played) for lengths in stages)
+
+        size = task.size("test")
+        if self.timed:
+            fewest, allowed = 16 if self.config.minutes else 64, _EVALUATION_SECONDS
+            count = _fitting(
+                min(size or 64, 1000), fewest, seconds, self._seconds_for(0.25, allowed)
+            )
+            self.choose(eval_episodes=count)
+        self.seconds["evaluation"] = seconds(count := self.config.eval_episodes)
+        if count:
+            of_all = f" of the {size:,}" if size and count < size else ""
+            self.lines["Test"] = f"{min(count, size or count):,}{of_all} held-out problems."
+
+    def _choose_warm_start(self) -> None:
+        task, expert = self.task, self.config.demonstrations == "expert"
+        labels = expert and task.demonstrates == "labels"
+        if expert and task.demonstrates != "moves":
+            batch = (8 if self.lengths.short else 4) * (2 if self.policy.loaded.hardware.gpu else 1)
+            self.choose(warm_start_batch=batch, warm_start_learning_rate=1e-3 if labels else 5e-4)
+        batch, wanted = self.config.warm_start_batch, self.config.warm_start_steps
+        if expert and task.demonstrates != "moves" and (rows := task.size("train")):
+            # Labels are all that there is to learn. Other replies are only a start for GRPO.
+            passes = 2 if labels else 1
+            wanted = math.ceil(min(passes * max(rows / batch, 60), 4 * passes * rows / batch))
+        batches = [self.shown[i : i + batch] for i in range(0, len(self.shown), batch)]
+        step = self.speed.training(batch * sum(map(_tokens, batches)) / len(self.shown))
+        allowed = self._seconds_for(0.8 if labels else 0.4, _WARM_START_SECONDS)
+        self.choose(warm_start_steps=_steps(wanted, step, allowed))
+        count = self.config.warm_start_steps
+        self.seconds["warm start"] = count * step
+        what = "good replies" if expert else "random legal replies"
+        if expert and (rows := task.size("train")):
+            what += f" ({count * batch / rows:.2g} passes over the {rows:,} problems)"
+        why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
+        why = f", because {why}" if "demonstrations" in self.open else ""
+        self.lines["Warm start"] = f"{count} steps of {batch} prompts with {what}{why}."
+
+    def _choose_grpo(self, taught: bool) -> None:
+        polishing = taught and self.task.demonstrates == "labels"
+        rare, short = not taught and self.seen.success < _RARE, self.lengths.short
+        size = 8 * (4 if rare and short else 2 if rare or (short and not taught) else 1)
+        why = f"replies are {'short' if short else 'long'} and success is "
+        why += "rare" if rare else "likely after the warm start" if taught else "common"
+        groups = 6 if short else 8 if self.policy.loaded.hardware.gpu else 32 // size
+        why = self.choose(why, group_size=size, groups=groups)
+        if taught:  # a high rate would undo what the warm start taught
+            self.choose(learning_rate=5e-5 if polishing else 1e-4)
+        groups, size = self.config.groups, self.config.group_size
+        self.lines["Groups"] = f"{groups} a step, of {size} replies each{why}."
+
+        step = self.speed.grpo_step(self.lengths, groups, size)
+        if polishing:
+            wanted, why = 10, "the warm start should leave little to learn"
+        elif self.config.minutes:
+            wanted, why = 2000, "they fit the budget"
+        else:
+            wanted, why = 120, "that is usually enough to see a gain"
+        steps = _steps(wanted, 1.25 * step, self._seconds_for(1, _GRPO_SECONDS))  # and validation
+        if steps < wanted and not self.config.minutes:
+            why = "they fit in half an hour (`minutes` allows more)"
+        why = self.choose(why, steps=steps, warmup_steps=min(10, steps // 4))
+        if "steps" in self.open:
+            self.choose(patience=3)
+        else:
+            self.choose(warmup_steps=10)
+        steps = self.config.steps
+        self.seconds["GRPO"] = steps * step
+        self.lines["GRPO"] = f"{'up to ' * bool(self.config.patience)}{steps} steps{why}."
+        if steps:
+            self._choose_validation()
+
+    def _choose_validation(self) -> None:
+        task, steps, size = self.task, self.config.steps, self.task.size("validation")
+        if not self.timed and steps < self.config.validate_every:
+            return
+        self.choose(validate_every=min(max(steps // 6, 10), 40))
+        every = self.config.validate_every
+        rounds = 1 + math.ceil(steps / every) if every else 0
+
+        def seconds(count: int) -> float:
+            return rounds * self.speed.evaluation(task, self.lengths, min(count, size or count))
+
+        if self.timed:
+            allowed = 0.2 * (self.seconds["GRPO"] + self.seconds.get("warm start", 0))
+            self.choose(validation_episodes=_fitting(min(size or 64, 200), 16, seconds, allowed))
+        count = min(self.config.validation_episodes, math.inf if size is None else size)
+        if count < _FEWEST_TO_VALIDATE:
+            self.choose(validate_every=0)
+            self.lines["Validation"] = f"{count} problems are too few to choose a checkpoint by."
+        elif every and steps >= every:
+            self.choose(keep_best=True)
+            self.seconds["GRPO"] += seconds(int(count))
+            self.lines["Validation"] = _validation(self.config, int(count))
+
+    def _warn_of_no_signal(self) -> None:
+        seen = self.seen
+        if self.shown or seen.right != 0 or seen.rewards_differ or not self.config.steps:
+            return
+        fixes = [
+            "a system prompt that says how to answer",
+            "a reward that gives part marks",
+            "easier problems or a larger model",
+            "true replies for a warm start",
+        ]
+        if seen.cut_off > 0.5:
+            fixes.insert(0, f"a higher max_new_tokens, as {seen.cut_off:.0%} were cut off")
+        if self.task.demonstrates == "answers" and self.task.own_rewards:
+            fixes.append('demonstrations="expert", if the bare answers are the replies you want')
+        self.warnings.append(
+            f"None of the {len(seen.episodes)} sampled replies earned anything over the others, "
+            f"so GRPO may have nothing to learn from. These would help: {'; '.join(fixes)}."
+        )
+
+
+def _tokens(groups: Sequence[Sequence[Episode]]) -> int:
+    return len(Tree().add(inputs_of(trajectory_of(e).pair) for group in groups for e in group))
+
+
+def _steps(wanted: int, seconds_each: float, allowed: float) -> int:
+    return max(1, min(wanted, int(allowed / seconds_each))) if seconds_each else wanted
+
+
+def _fitting(count: int, fewest: int, seconds: Callable[[int], float], allowed: float) -> int:
+    """Halve a number of problems until there is time to play them."""
+    while count > fewest and seconds(count) > allowed:
+        count = max(fewest, count // 2)
+    return count
+
+
+def _validation(config: Config, count: int) -> str:
+    text = f"{count} problems every {config.validate_every} steps."
+    if config.keep_best:
+        text += " The best weights are kept, even if they are those from before GRPO."
+    if config.patience:
+        text += f" GRPO stops after {config.patience} with no gain, or once all is solved."
+    return text

@@ -1,0 +1,107 @@
+"""How long each part of a run takes on this machine, from a few timed passes."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from kit.model import adapter
+from kit.model.policy import LoraPolicy
+from kit.model.tree import Pair, Tree, inputs_of
+from kit.train.planning.survey import Survey
+from kit.train.trajectory import trajectory_of
+from kit.types import Episode, Task
+
+# The cost of a token, as a share of its cost in training, which goes forward and back.
+_READING, _WRITING = 0.45, 0.7
+_SHORT = 24  # tokens
+_SIDE_BY_SIDE = 64  # episodes in evaluation
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The tokens of a typical episode. What prompts or replies begin with in common is left out."""
+
+    prompt: float
+    reply: float
+    longest: int  # a batch decodes until its longest reply ends
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Lengths:
+        pairs = [trajectory_of(episode).pair for episode in episodes]
+        prompts = {prompt for prompt, _ in pairs}
+        written = (sum(len(turn.reply.ids) for turn in episode.turns) for episode in episodes)
+        reply = fmean(len(reply) for _, reply in pairs)
+        return cls(len(Tree().add(prompts)) / len(prompts), reply, max(written))
+
+    @property
+    def short(self) -> bool:
+        return self.reply <= _SHORT
+
+    def of_group(self, size: int) -> float:
+        """Short replies often repeat or begin alike, and such tokens are computed once."""
+        return self.reply * (math.sqrt(size) if self.short else size)
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Seconds for an update whatever its size, for a token in it, and for a round of decoding."""
+
+    update: float
+    token: float
+    latency: float
+
+    def training(self, tokens: float) -> float:
+        return self.update + self.token * tokens
+
+    def sampling(self, lengths: Lengths, prompts: int, size: int = 1) -> float:
+        tokens = prompts * (_READING * lengths.prompt + _WRITING * lengths.of_group(size))
+        return self.latency * lengths.longest + self.token * tokens
+
+    def grpo_step(self, lengths: Lengths, groups: int, size: int) -> float:
+        """The update reuses the forward pass of sampling, so it only goes back."""
+        tokens = groups * (lengths.prompt + lengths.of_group(size))
+        return self.sampling(lengths, groups, size) + self.training((1 - _READING) * tokens)
+
+    def evaluation(self, task: Task, lengths: Lengths, episodes: int) -> float:
+        """With credit by state, `lengths` are one turn's, and an episode may end early."""
+        turns = math.sqrt(task.max_turns) if task.credit == "state" else 1
+        full, rest = divmod(episodes, _SIDE_BY_SIDE)
+        batches = [_SIDE_BY_SIDE] * full + [rest] * bool(rest)
+        return turns * sum(self.sampling(lengths, batch) for batch in batches)
+
+
+def speed_of(policy: LoraPolicy, seen: Survey, episodes: Sequence[Episode]) -> Speed:
+    """Time updates on some of `episodes`. What they don't explain of the survey is latency."""
+    most = min(policy.budget.tokens, 2048 if policy.loaded.hardware.gpu else 256)
+    pairs: list[Pair] = []
+    for episode in episodes:
+        prompt, reply = trajectory_of(episode).pair
+        pairs.append((prompt[-most // 2 :], reply[: most // 2]))
+        if (tokens := len(Tree().add(map(inputs_of, pairs)))) >= most * 0.75:
+            break
+    # The first backward pass also allocates memory and compiles kernels.
+    large = min(_timed_update(policy, pairs) for _ in range(2))
+    small = min(_timed_update(policy, [(pairs[0][0][-2:], pairs[0][1][:1])]), 0.9 * large)
+    token, lengths = (large - small) / tokens, Lengths.of(seen.episodes)
+    explained = Speed(0, token, 0).sampling(lengths, len(seen.groups), len(seen.groups[0]))
+    return Speed(small, token, max(seen.seconds - explained, 0.2 * seen.seconds) / lengths.longest)
+
+
+def _timed_update(policy: LoraPolicy, pairs: Sequence[Pair]) -> float:
+    def update() -> None:
+        for batch in policy.engine.batches([*map(inputs_of, pairs)], policy.budget.tokens):
+            total = policy.engine.log_probs(pairs[batch.start : batch.stop]).sum()
+            total.backward()
+        total.item()  # this waits for a GPU
+
+    # After a real update the engine has to merge new weights, so these are changed a little too.
+    began = time.monotonic()
+    weights = {name: w * (1 + began % 1e-2) for name, w in adapter.snapshot(policy.model).items()}
+    with adapter.swapped(policy.model, weights):
+        policy.budget.within(update)
+    policy.model.zero_grad()
+    return time.monotonic() - began

@@ -1,0 +1,105 @@
+"""What a few of the model's own replies, and the rewards' view of the true ones, show."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from kit.config import Config
+from kit.curriculum import Curriculum
+from kit.evaluation.scoring import Scoring
+from kit.model.policy import LoraPolicy
+from kit.progress import FractionalBar
+from kit.rewards.scoring import score
+from kit.rollout import State, branch, samples_of
+from kit.types import Episode, Reply, Reward, Task, seed_of
+
+_PROMPTS, _REPLIES = 8, 4
+_NON_ANSWER = Reply("I'm sorry, but I don't know what to say to that.")
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`right` counts the successes, and is None if there is no reward to judge them by."""
+
+    groups: Sequence[Sequence[Episode]]
+    seconds: float
+    right: int | None
+    rewards_differ: bool  # within some group, which is all that GRPO can learn from
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [episode for group in self.groups for episode in group]
+
+    @property
+    def replies(self) -> list[Reply]:
+        return [turn.reply for episode in self.episodes for turn in episode.turns]
+
+    @property
+    def success(self) -> float:
+        return (self.right or 0) / len(self.episodes)
+
+    @property
+    def cut_off(self) -> float:
+        return fmean(reply.truncated for reply in self.replies)
+
+    @property
+    def valid(self) -> float | None:
+        """The share of replies that follow the format, if the environment says."""
+        infos = [turn.step.info for episode in self.episodes for turn in episode.turns]
+        known = [bool(info["valid"]) for info in infos if "valid" in info]
+        return fmean(known) if known else None
+
+    def __str__(self) -> str:
+        length = fmean(len(reply.ids) for reply in self.replies)
+        facts = [f"{len(self.episodes)} samples of {length:.0f} tokens on average"]
+        facts += [] if self.right is None else [f"{self.right} right"]
+        facts += [] if self.valid is None else [f"{self.valid:.0%} in the task's format"]
+        return f"{', '.join(facts)}, {self.cut_off:.0%} cut off"
+
+
+def survey(policy: LoraPolicy, task: Task, rewards: Sequence[Reward], config: Config) -> Survey:
+    """Sample small groups on training problems. It is never more work than one GRPO step."""
+    seed, n = seed_of("survey", config.seed), min(_REPLIES, config.group_size)
+    curriculum = Curriculum(task, replace(config, seed=seed, curriculum="uniform", states=0))
+    count = min(_PROMPTS, config.groups * config.group_size // n)
+    states, began = [State(*drawn) for drawn in curriculum.draw(count)], time.monotonic()
+    turns = task.max_turns if task.credit == "episode" else 1
+    with FractionalBar(desc="Planning", total=count * n, unit="reply", delay=1) as bar:
+        sampling = replace(config.sampling(task), progress=lambda done: bar.advance(done / turns))
+        groups = branch(policy, task, states, n, sampling, seed)
+    seconds, episodes = time.monotonic() - began, [e for group in groups for e in group]
+    if not rewards:
+        return Survey(groups, seconds, None, False)
+    totals, right = _judged(task, rewards, episodes)
+    differ = any(len(set(totals[i : i + n]) - {None}) > 1 for i in range(0, len(totals), n))
+    return Survey(groups, time.monotonic() - began, right, differ)
+
+
+def _judged(
+    task: Task, rewards: Sequence[Reward], episodes: Sequence[Episode]
+) -> tuple[Sequence[float | None], int]:
+    if (scoring := Scoring(task, rewards)).replaces:
+        grades = scoring.paid(episodes)
+        return [grade.score for grade in grades], sum(grade.passed for grade in grades)
+    samples = [samples_of(task, episode)[0] for episode in episodes]
+    scores = score(rewards, samples)
+    return scores.totals, sum(task.solved(s, scores.of(i)) for i, s in enumerate(samples))
+
+
+def rewards_want(task: Task, rewards: Sequence[Reward], shown: Sequence[Episode]) -> bool:
+    """Whether the user's rewards pay for a table's answers as replies.
+
+    They don't if the answers are targets to reach, lack a format, or only describe their rows.
+    """
+    if not rewards or task.demonstrates == "moves" or not Scoring(task, rewards).replaces:
+        return True
+    true = [samples_of(task, episode)[-1] for episode in shown[:_PROMPTS]]
+    if task.demonstrates == "labels":  # each label is tried on the row before, too
+        others = [replace(true[i - 1], reply=sample.reply) for i, sample in enumerate(true)]
+    else:
+        others = [replace(sample, reply=_NON_ANSWER) for sample in true]
+    paid, otherwise = (score(rewards, samples).totals for samples in (true, others))
+    return any((a or 0.0) > (b or 0.0) for a, b in zip(paid, otherwise, strict=True))
