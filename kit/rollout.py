@@ -59,7 +59,7 @@ def first_prompt(task: Task, problem: Problem) -> list[Message]:
 
 
 def text_of(prompt: Sequence[Message]) -> str:
-    return "\n\n".join(message["content"] for message in prompt)
+    return "\n\n".join(message.get("content") or "" for message in prompt)
 
 
 def next_query(task: Task, env: Env, turns: Sequence[Turn], seed: int) -> Query:

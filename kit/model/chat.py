@@ -57,7 +57,7 @@ class Chat:
             return self.encode(text), begun
         messages, prefill = split_prefill(query.messages)
         replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        said = max(i for i in replies if messages[i]["content"] == previous.text)
+        said = max(i for i in replies if messages[i].get("content") == previous.text)
         # Only the text after the last reply is new. For most templates it doesn't depend on the
         # turns in between, so those aren't rendered again.
         before = messages[: said if self._counts_turns else replies[0]]

@@ -88,8 +88,9 @@ class Template:
         if reply.startswith(begun.rstrip()):
             return reply.removeprefix(begun.rstrip()).lstrip()
         thought = _THOUGHT.search(begun)
-        is_open = thought and not thought[2] and f"</{thought[1]}>" not in reply
-        return f"</{thought[1]}>\n\n{reply}" if thought and is_open else reply
+        if thought and not thought[2] and f"</{thought[1]}>" not in reply:
+            return f"</{thought[1]}>\n\n{reply}"
+        return f" {reply.lstrip()}" if re.search(r"[\w:.,]\Z", begun) else reply
 
     def written(self, before: Sequence[Message], reply: Message) -> str:
         """Return a reply as the template writes it, with the end of its turn."""
@@ -181,7 +182,7 @@ class Template:
 
     def _as_written(self, messages: Sequence[Message]) -> tuple[str, str] | None:
         """If a prompt holds the template's markup already, return it and the reply it begins."""
-        text = messages[-1]["content"].lstrip() if messages else ""
+        text = str(messages[-1].get("content")).lstrip() if messages else ""
         if not text.startswith(("<", "[")):
             return None
         user, assistant = self._headings

@@ -79,6 +79,7 @@ class ToolTask(Task):
         self.task, self.toolbox = task, toolbox
         for name in ("name", "levels", "rewards", "replaced_rewards", "score_name", "labels"):
             setattr(self, name, getattr(task, name))
+        self.guessed_max_new_tokens = task.guessed_max_new_tokens
         self.max_turns = toolbox.iterations + 1
         least = 0 if isinstance(task, DatasetTask) else _CALL_TOKENS  # data has its own option
         self.max_new_tokens = max(task.max_new_tokens, least)

@@ -85,6 +85,11 @@ def test_a_thought_that_the_template_opens_is_part_of_the_reply(chat_of):
     assert chat.reply(Query([QUESTION]), "9").text == "<think>\n</think>\n\n9"
 
 
+def test_a_demonstration_follows_a_prefill_as_a_writer_would_put_it(chat_of):
+    for begun, whole in (("It is", "It is 9"), ("<answer>", "<answer>9")):
+        assert chat_of().reply(Query([QUESTION, said(begun)]), "9").text == whole
+
+
 def test_special_tags_stay_in_a_reply_and_the_turns_markup_does_not(chat_of):
     chat = chat_of()
     assert chat.decode(chat.encode("<think>a</think><|pad|>b<|end|>")) == "<think>a</think>b"

@@ -16,10 +16,9 @@ SHORT = {"schedule": "smoke", "warm_start_steps": 0, "steps": 2, "groups": 2, "g
 SHORT |= {"max_new_tokens": 3, "warmup_steps": 0, "eval_episodes": 2, "validate_every": 0}
 MIXED = {"rank_pattern": {"v_proj": 7}, "alpha_pattern": {"q_proj": 5}, "use_rslora": True}
 KINDS = {
-    "usual": ({"lora_dropout": 0.5}, "fast path"),
     "mixed": ({"target_modules": ["q_proj", "v_proj", "up_proj"], **MIXED}, "fast path"),
     "one layer": ({"target_modules": ["down_proj"], "layers_to_transform": [1]}, "fast path"),
-    "whole modules": ({"modules_to_save": ["lm_head"]}, "fast path"),
+    "whole modules": ({"modules_to_save": ["lm_head"], "lora_dropout": 0.5}, "fast path"),
     "dora": ({"use_dora": True}, "DoRA"),
     "embedding": ({"target_modules": ["embed_tokens", "o_proj"]}, "embed_tokens"),
 }
@@ -61,6 +60,8 @@ def test_an_adapter_is_the_base_stage_and_trains_on_without_its_folder(tiny_mode
     torch.testing.assert_close(logits(again.model), trained)
     with again.stage(run, "base"):
         torch.testing.assert_close(logits(again.model), start)
+    kit.grpo(again, kit.load_task("lookup"), kit.Run(run.path, steps=3), rewards=[noise])
+    assert 0 < (logits(again.model) - trained).norm() < 0.1 * start.norm()
 
 
 def test_an_adapter_comes_from_the_hub(tiny_model, tmp_path, hub):

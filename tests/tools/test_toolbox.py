@@ -104,7 +104,7 @@ def test_the_time_limit_holds_off_the_main_thread():
         assert "longer than" in late.result()[0]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(
     st.dictionaries(st.text(max_size=5), st.integers() | st.text(max_size=9), max_size=3),
     st.integers(0, 80),

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import kit
@@ -27,10 +28,14 @@ def saved(folder, like, model_type="llama", **loading):
 @pytest.fixture(scope="module")
 def models(tiny_model, tmp_path_factory):
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    llama, own = saved(tmp_path_factory.mktemp("llama"), tiny_model), tmp_path_factory.mktemp("own")
+    lora = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], use_rslora=True)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(llama), lora).save_pretrained(own)
     return {
+        "own adapter": str(own),
         "4-bit": saved(tmp_path_factory.mktemp("nf4"), tiny_model, quantization_config=nf4),
         "qwen2": saved(tmp_path_factory.mktemp("qwen2"), tiny_model, "qwen2"),
-        "llama": saved(tmp_path_factory.mktemp("llama"), tiny_model),
+        "llama": llama,
     }
 
 
@@ -59,7 +64,7 @@ def test_unsloth_has_patched_what_it_does_for_users_and_the_trainers_are_still_t
     assert "unsloth" not in str(seen["kit's"]).lower()
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "4-bit"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "4-bit", "own adapter"])
 def test_the_fast_path_gives_the_update_of_the_plain_one_without_unsloth(seen, models, name):
     assert f"unsloth, {'fp16' if seen['gpu'] else 'fp32'}" in seen[name]["policy"]
     assert "fast path" in seen[name]["policy"]
