@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic.dataclasses import dataclass
 from pydantic.fields import FieldInfo
 
+from kit import passthrough
 from kit.types import KitError, Sampling, Task
 
 
@@ -132,6 +133,11 @@ class Config:
                 raise
             raise KitError(_explain(str(mistake["loc"][0]), mistake["input"])) from None
 
+    def __post_init__(self) -> None:
+        ours = {name: name for name in SETTINGS} | TRL_NAMES
+        if refused := [*passthrough.refusals(self.trl, ours, self.beta, self.report_to)]:
+            raise KitError("\n".join(["The setting `trl` can't be used as it is.", *refused]))
+
     def sampling(self, task: Task) -> Sampling:
         limit = self.max_new_tokens or task.max_new_tokens
         return Sampling(limit, self.temperature, self.top_p, self.top_k)
@@ -212,6 +218,8 @@ def _explain(name: str, value: object) -> str:
         return f"The setting `{name}` is {value!r}, but it must be {allowed(name)}."
     if ours := TRL_NAMES.get(name):
         return f"`{name}` is a setting of TRL's. Use `{ours}` here: {SETTINGS[ours].description}"
+    if name in passthrough.PASSED:
+        return f"`{name}` is an argument of TRL's. Give it as trl={ {name: value}!r}."
     close = difflib.get_close_matches(name, SETTINGS, n=1)
     fix = f"Did you mean `{close[0]}`?" if close else f"The settings: {', '.join(SETTINGS)}."
     return f"There is no setting `{name}`. {fix}"

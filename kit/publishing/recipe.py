@@ -31,6 +31,7 @@ def recipe_of(facts: Facts, reward_code: bool = False) -> str:
         for name, value in asdict(record.config).items()
         if name not in _PRIVATE_SETTINGS and (value != usual[name] or name in planned)
     }
+    settings.get("trl", {}).pop("run_name", None)  # it needs `report_to`, which is left out
     rewards = [_as_published(reward, reward_code) for reward in record.rewards]
     missing = [] if record.task.source else ["the task"]
     missing += [f"the reward `{reward.name}`" for reward in rewards if not reward.expression]

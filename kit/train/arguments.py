@@ -62,7 +62,7 @@ def for_warm_start(config: Config, loaded: Loaded, batch_size: int) -> dict[str,
 
 
 def for_grpo(config: Config, loaded: Loaded, max_completion_length: int) -> dict[str, Any]:
-    return _common(config, loaded) | {
+    own = {
         "max_steps": config.steps,
         "learning_rate": config.learning_rate,
         "lr_scheduler_type": config.lr_schedule.replace("constant", "constant_with_warmup"),
@@ -88,3 +88,4 @@ def for_grpo(config: Config, loaded: Loaded, max_completion_length: int) -> dict
         "use_vllm": False,
         "log_completions": False,
     }
+    return _common(config, loaded) | own | config.trl
