@@ -34,7 +34,7 @@ def _setting(default: Any, help: str, *, free: bool = False, **bounds: Any) -> A
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
 class Config:
-    """The settings of a run. The defaults are the `smoke` schedule, which the planner starts from."""
+    """The settings of a run. The defaults are the `smoke` schedule, where the planner starts."""
 
     schedule: Literal["auto", "smoke", "full"] = _setting(
         "auto", "A set of defaults, which auto plans for the task. What you give wins."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from kit.config import configure
 from kit.publishing.facts import Facts
@@ -26,7 +27,7 @@ def recipe_of(facts: Facts, reward_code: bool = False) -> str:
     record = facts.record
     usual = asdict(configure(schedule=record.config.schedule))
     planned = record.plan.settings if record.plan else ()
-    settings = {"schedule": record.config.schedule} | {
+    settings: dict[str, Any] = {"schedule": record.config.schedule} | {
         name: value
         for name, value in asdict(record.config).items()
         if name not in _PRIVATE_SETTINGS and (value != usual[name] or name in planned)
