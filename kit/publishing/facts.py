@@ -58,8 +58,9 @@ class Facts:
     differences: list[Result]
     episodes: Mapping[str, list[dict[str, Any]]]
     aids: list[str]  # sentences that say what helped training, or that nothing did
+    warm_started: bool
     steps: int
-    adapter_step: int  # earlier than `steps` where a guard stopped the run
+    adapter_step: int  # earlier than `steps` where that step validated best
     minutes: float
     diagnosis: str
     findings: list[Mapping[str, Any]]
@@ -189,6 +190,7 @@ def facts_of(run: Run) -> Facts:
             name: redact(found) for name in stages if (found := run.episodes(name)[:IN_FULL])
         },
         aids=aids_of(record, warm_started, grpo=bool(steps) or "grpo" in stages),
+        warm_started=warm_started,
         steps=steps,
         adapter_step=(read_json(run.path / "adapter" / STATE) or {}).get("step", steps),
         minutes=sum(float(row.get("step_time", 0)) for row in rows) / 60,

@@ -73,6 +73,8 @@ def test_the_sentence_claims_no_more_than_the_interval(scored, before, after, op
 def test_a_warm_starts_gain_is_not_credited_to_grpo(scored, right, claim):
     facts = scored(base=[0] * 20, sft=[1] * 10 + [0] * 10, grpo=[1] * right + [0] * (20 - right))
     assert re.search(f"GRPO[^.]*{claim}", facts.headline) and claim in words(facts)
+    unscored = replace(scored(base=[0, 0], grpo=[1, 1]), warm_started=True)
+    assert "GRPO's part in the result is unknown" in unscored.headline
 
 
 def test_a_share_of_the_best_baseline_comes_with_the_other_baselines_shares(scored):
@@ -132,6 +134,14 @@ def test_a_critique_that_the_prompt_lacks_is_said_to_be_hidden(level):
     said = remarks(scorecards(task, problem, ["Hello"]), text_of(first_prompt(task, problem)))
     assert ["hidden from the model" in remark for remark in said] == [level >= 3] * 2
     assert [remark.startswith("Refused") for remark in said] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("kept", "said"), [(0, "before the first of"), (20, "step 20 of"), (30, "")]
+)
+def test_a_result_from_an_earlier_step_says_so(scored, kept, said):
+    facts = replace(scored(base=[0, 0], grpo=[1, 0]), adapter_step=kept)
+    assert (f"The result is the model from {said}" in facts.headline) == bool(said)
 
 
 def test_one_evaluated_stage_is_reported_without_a_claim(scored):

@@ -15,6 +15,7 @@ from kit.publishing.facts import STAGES, Facts
 from kit.publishing.formatting import axis, render
 from kit.publishing.notebooks import colab_link, standalone
 from kit.publishing.recipe import recipe_notebook
+from kit.publishing.space.browser import Browser
 from kit.publishing.space.first_screen import first_screen
 from kit.publishing.space.replay import replay_of
 from kit.publishing.space.write_up import CURVES, write_up_html
@@ -31,7 +32,7 @@ def space_files(
     pictures: Mapping[str, bytes],
     public_repo: str | None,
     scratch: Path,
-    browser: object = None,
+    browser: Browser | None = None,
 ) -> dict[str, bytes]:
     """Return the Space's files. Colab can open only the notebooks of a public repo.
 
