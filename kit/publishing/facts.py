@@ -60,7 +60,7 @@ class Facts:
     aids: list[str]  # sentences that say what helped training, or that nothing did
     warm_started: bool
     steps: int
-    adapter_step: int  # earlier than `steps` where that step validated best
+    adapter_step: int  # may be earlier than `steps`, as when that step validated best
     minutes: float
     diagnosis: str
     findings: list[Mapping[str, Any]]

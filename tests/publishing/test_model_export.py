@@ -92,7 +92,7 @@ def test_the_adapter_that_a_guard_kept_is_exported_and_its_card_names_the_step(
     reloaded = {"export": PROBE["policy"], "base": PROBE["base"]}
     monkeypatch.setattr("kit.publishing.export.weights._reload", lambda *_: reloaded)
     card = (kit.publish_model(path).folder / "README.md").read_text()
-    assert "for 30 steps" in card and "the weights of step 20" in card
+    assert "for 30 steps" in card and "the model from step 20" in card
     (path / "model/README.md").write_text(card + "My notes.")
     add_steps(path, [31])
     card = (kit.publish_model(path).folder / "README.md").read_text()
