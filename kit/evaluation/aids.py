@@ -7,6 +7,7 @@ from kit.runs.record import RunRecord
 _WARM_STARTS = {
     "expert": "The warm start taught true replies, from the data or from the task's expert.",
     "format": "The warm start taught the format of replies, with no true ones.",
+    "none": "It had a warm start.",  # the setting was changed afterwards
 }
 
 
@@ -14,16 +15,18 @@ def aids_of(record: RunRecord, warm_started: bool, grpo: bool = True) -> list[st
     """Name each aid in a sentence. Without `grpo`, name only those of the warm start."""
     config = record.config
     aids = [f"It began from the adapter {record.model.adapter}."] if record.model.adapter else []
-    aids += [_WARM_STARTS[config.demonstrations]] if warm_started else []
+    # A task with tools demonstrates only true transcripts, whatever the setting says.
+    taught = "expert" if record.task.tools else config.demonstrations
+    aids += [_WARM_STARTS[taught]] if warm_started else []
     if not grpo:
         return aids
     aids += record.aids
     aids += [f"It learned from the teacher {t.source} ({t.mode})." for t in record.teachers]
     changed = [
-        f"The {subject} changed after step {change.step}."
+        f"Its `{subject}` setting changed after step {change.step}."
         for change in record.changes
-        for start, subject in (("exploration", "exploration setting"), ("teacher", "teachers"))
-        if any(line.startswith(start) for line in change.changes)
+        for subject in ("demonstrations", "exploration", "teacher")
+        if any(line.startswith(subject) for line in change.changes)
     ]
     if config.exploration == "on":
         steps = "Any later steps ran" if record.aids else "GRPO ran"

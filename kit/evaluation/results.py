@@ -14,8 +14,9 @@ from kit.evaluation.changes import Changes, changes_between
 from kit.evaluation.conclusion import conclusion
 from kit.evaluation.intervals import Interval, interval, paired_interval, verdict
 from kit.evaluation.text import Table, aligned, printable, with_interval
+from kit.runs.checkpoints import state_of
 from kit.runs.folder import Run, existing
-from kit.runs.stages import STAGES, reached
+from kit.runs.stages import STAGES, reached, result_is_current
 from kit.templating import render, shortened
 from kit.types import KitError
 
@@ -235,14 +236,24 @@ def read_policies(saved: Mapping[str, Any]) -> dict[str, Evaluation]:
     return {name: Evaluation.from_json(entry, best.get(name)) for name, entry in policies.items()}
 
 
+def _kept(run: Run) -> list[str]:
+    """Say so if the result holds the weights of an earlier step than the last."""
+    state = state_of(run.path / "adapter") if result_is_current(run.path) else {}
+    if (step := state.get("step", 0)) >= state.get("last_step", 0):
+        return []
+    weights = f"of step {step}" if step else "from before GRPO"
+    return [f"After {state['last_step']} steps, it kept the weights {weights} as its best."]
+
+
 def saved_results(run: Run, split: str = "test") -> dict[str, Evaluation]:
     """Read a run's results, with their episodes and the aids that each stage had."""
     record, warm = run.record, reached(run.path, "sft")
+    aids = {"sft": aids_of(record, warm, grpo=False), "grpo": aids_of(record, warm) + _kept(run)}
     return {
         name: replace(
             result,
             episodes=run.episodes(name) if split == "test" else (),
-            aids=aids_of(record, warm, name == "grpo") if name in ("sft", "grpo") else (),
+            aids=aids.get(name, ()),
         )
         for name, result in read_policies(run.evaluations(split)).items()
     }

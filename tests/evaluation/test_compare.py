@@ -1,5 +1,6 @@
 import itertools
 import random
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +13,7 @@ from kit.evaluation.aids import aids_of
 from kit.evaluation.measure import measure, plan_of
 from kit.evaluation.replays import IN_FULL
 from kit.evaluation.results import Evaluation
+from kit.runs import checkpoints
 from kit.runs.record import Change, RunRecord, TeacherRecord
 from kit.types import KitError, Scripted
 
@@ -100,6 +102,14 @@ def test_every_aid_is_named():
     switched = Change(step=9, changes=["exploration was 'on' and is now 'off'"])
     told = " ".join(aids_of(plain.model_copy(update={"changes": [switched]}), False))
     assert "changed after step 9" in told and "textbook" not in told
+
+
+def test_a_result_that_kept_earlier_weights_says_so(tmp_path):
+    shutil.copytree(SAVED / "format-2" / "data", tmp_path, dirs_exist_ok=True)
+    assert "kept the weights" not in repr(kit.compare(tmp_path))
+    files = checkpoints.read(tmp_path / "adapter") | {"state.json": b'{"step": 0, "last_step": 2}'}
+    checkpoints.write(tmp_path / "adapter", files)
+    assert "kept the weights from before GRPO" in repr(kit.compare(tmp_path))
 
 
 def test_a_run_that_saved_few_replies_still_shows_its_changes():
