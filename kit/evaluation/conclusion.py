@@ -24,7 +24,7 @@ def conclusion(score_name: str, scores: Mapping[str, Sequence[float]]) -> str:
     if len(stages) < 2:
         return ""
     first, *middle, last = stages
-    pass_or_fail = all(set(each) <= {0, 1} for each in stages.values())
+    pass_or_fail = all(set(each) <= {0, 1} for each in scores.values())
     means = {
         name: format(fmean(s), ".0%" if pass_or_fail else "z.3f") for name, s in stages.items()
     }

@@ -88,6 +88,12 @@ def test_the_other_baselines_shares_stand_beside_the_models():
     assert "rule 80%, weak 20%" in repr(comparison)
 
 
+def test_a_model_that_scores_nothing_on_a_graded_task_gets_no_percentages():
+    nothing = Evaluation([0, 0])
+    comparison = kit.compare(base=nothing, grpo=nothing, search=Evaluation([0.2, 0.3]))
+    assert "from 0.000 before training to 0.000" in comparison.conclusion
+
+
 def test_every_aid_is_named():
     plain = RunRecord(config=Config(exploration="off"))
     assert aids_of(plain, False) == ["It is textbook GRPO, with no exploration rule."]

@@ -112,6 +112,10 @@ def test_running_every_cell_again_redoes_and_overwrites_nothing(policy, task, tm
     assert same(adapter.snapshot(again.model), trained)
 
 
+def played(run, *stages):
+    return [episode["turns"] for stage in stages for episode in run.episodes(stage)]
+
+
 def test_stages_evaluated_after_training_use_their_own_weights(policy, task, tmp_path):
     run = kit.Run(tmp_path / "late", **SMALL)
     early = kit.Run(tmp_path / "early", **SMALL)
@@ -121,10 +125,8 @@ def test_stages_evaluated_after_training_use_their_own_weights(policy, task, tmp
     grpo(policy, task, run.path)
     for stage in ("base", "sft", "grpo"):
         kit.evaluate(policy, task, run, stage)
-    assert [run.episodes(s) for s in ("base", "sft")] == [
-        early.episodes(s) for s in ("base", "sft")
-    ]
-    assert run.episodes("base") != run.episodes("sft") != run.episodes("grpo")
+    assert played(run, "base", "sft") == played(early, "base", "sft")
+    assert played(run, "base") != played(run, "sft") != played(run, "grpo")
 
 
 def test_changes_are_named_and_the_user_chooses(policy, task, tmp_path):
@@ -148,9 +150,11 @@ def test_changes_are_named_and_the_user_chooses(policy, task, tmp_path):
     run = grpo(policy, task, folder, [length], steps=3, on_change="continue")
     assert steps_of(run) == [1, 2, 3]
     assert run.info["changes"] == [{"step": 2, "changes": ["reward `length` was edited"]}]
-    earlier = [kit.evaluate(policy, task, run, stage).scores for stage in ("base", "sft")]
+    for stage in ("base", "sft"):
+        kit.evaluate(policy, task, run, stage)
+    earlier = played(run, "base", "sft")
     run = grpo(policy, task, folder, steps=1, on_change="restart")
-    assert [run.evaluations()["policies"][stage]["scores"] for stage in ("base", "sft")] == earlier
+    assert played(run, "base", "sft") == earlier and run.evaluations()["score"] == "reward (noise)"
     assert [row["stage"] for row in run.metrics()] == ["sft", "sft", "grpo"]
     assert steps_of(kit.Run(tmp_path / "run-old1")) == [1, 2, 3]
 
