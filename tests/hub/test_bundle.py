@@ -25,7 +25,7 @@ ROOT = bundle.PACKAGE.parent
 CELLS = nbformat.read(ROOT / "notebooks/01_quickstart.ipynb", as_version=4).cells
 SETUP = next(cell.source for cell in CELLS if cell.id == "setup")
 SHORT = {"steps": 2, "warm_start_steps": 2, "groups": 1, "group_size": 2, "eval_episodes": 2}
-SHORT |= {"validate_every": 0}
+SHORT |= {"validate_every": 0, "schedule": "smoke"}
 TRAIN = """
 import sys
 from kit.cli import main

@@ -49,8 +49,10 @@ def run_all(run_notebook, hub_cache, tmp_path, monkeypatch):
     loaded = tmp_path / "policies.txt"
     loaded.touch()
 
-    def run(name, models):
-        cells = [cell for cell in run_notebook(name, tmp_path).cells if cell.cell_type == "code"]
+    def run(name, models, **fields):
+        notebook = run_notebook(name, tmp_path, **fields)
+        cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        assert ("widgets" in notebook.metadata) == (name == "04_diagnose")  # the playground's
         policies = loaded.read_text().splitlines()
         assert [policy.split()[0] for policy in policies] == models
         assert all("unsloth" in policy and "fast path" in policy for policy in policies), policies
@@ -96,32 +98,35 @@ def test_the_quickstart_trains_and_shows_its_figures(run_all, tmp_path):
     assert "grpo - sft" in shown["compare"]["text/html"]
     assert shown["task"]["text/html"].count("image/svg+xml") == 3
     assert shown["pages"]["text/html"].count("image/svg+xml") >= 16
+    assert "quality gain went from" in shown["compare"]["text/plain"]
+    assert shown["try"]["text/html"].count("image/svg+xml") == 4
+    assert all(f"{stage}: " in shown["try"]["text/plain"] for stage in ("Base", "SFT", "GRPO"))
     assert (folder / "space/index.html").exists()
     assert "def concise(" in (folder / "space/notebooks/reproduce.ipynb").read_text()
 
 
-def test_custom_rewards_are_audited_and_trained_on(run_all, tmp_path):
+def test_a_table_is_planned_trained_asked_and_published(run_all, tmp_path):
     shown = run_all("02_custom_rewards", [SMALL])
+    folder = tmp_path / "runs/my-table"
+    assert "bike_shop.csv" in shown["table"]["text/html"]
+    assert "true labels" in shown["plan"]["text/plain"]
+    assert "the model's accuracy went from" in shown["compare"]["text/plain"]
+    assert "fixed" in shown["changes"]["text/plain"]
     assert "Problem: gameable" in shown["mistake"]["text/html"]
     assert "No problems found" in shown["rewards"]["text/html"]
-    assert "3 steps should take" in shown["model"]["text/html"]
-    assert ">007</td>" in shown["data"]["text/html"]
-    run = kit.Run(tmp_path / "runs/custom-rewards")
+    assert {"base", "sft", "grpo", "commonest"} == set(kit.Run(folder).evaluations()["policies"])
+    assert (folder / "space/model.gguf").exists()
+
+
+def test_an_uploaded_table_is_trained_on_again_with_the_users_rewards(run_all, tmp_path):
+    rows = [f"Is {n} odd or even?;{'odd' if n % 2 else 'even'}" for n in range(40)]
+    (tmp_path / "my file.csv").write_text("\n".join(["Asked;Said", *rows]))
+    table = {"TABLE": "my file.csv", "PROMPT": "Asked", "ANSWER": "Said"}
+    run_all("02_custom_rewards", [SMALL], TRAIN_AGAIN=True, IN_BROWSER=False, **table)
+    run = kit.Run(tmp_path / "runs/my-table-my-rewards")
     logged = {f"rewards/{name}/mean" for name in ("correct", "finished", "length")}
     assert logged <= set(run.metrics()[-1])
-    assert "grpo - base" in run.evaluations()["differences"]
-
-
-def test_the_example_quiz_keeps_a_users_edits(tmp_path, monkeypatch):
-    cells = json.loads((ROOT / "notebooks/02_custom_rewards.ipynb").read_text())["cells"]
-    code = next("".join(cell["source"]) for cell in cells if cell["id"] == "data")
-    monkeypatch.chdir(tmp_path)
-    exec(code, {"kit": kit})
-    quiz = tmp_path / "example_quiz.csv"
-    edited = quiz.read_text() + "What is the capital of Peru?;Lima\n"
-    quiz.write_text(edited)
-    exec(code, {"kit": kit})
-    assert quiz.read_text() == edited
+    assert (run.path / "space/index.html").exists()
 
 
 def test_environments_train_in_the_users_game_and_against_a_server(run_all, tmp_path):
