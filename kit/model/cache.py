@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 def resolved(name: str | os.PathLike[str]) -> str:
     """Return a folder's whole path, or a Hub name as it is."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
+    return str(Path(name).resolve()) if os.path.isdir(name) else os.fspath(name)
 
 
 def cache_first(name: str, load: Callable[..., T]) -> T:

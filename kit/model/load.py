@@ -70,16 +70,13 @@ def load_model(
         from kit.model.sample import NotFinite
         from kit.model.template import Template
 
-    hardware, name, adapter = detect(), name and resolved(name), adapter and resolved(adapter)
-    if name and not adapter and own_adapter.is_adapter(name):
-        name, adapter = None, name
-    folder = own_adapter.folder_of(adapter) if adapter else None
-    if folder:
-        own = own_adapter.config_of(folder)
-        name = name or own_adapter.base_of(own, adapter)
-        if lora_rank not in (_RANK, own.r):
-            print(f"The adapter keeps its own rank, {own.r}, so lora_rank={lora_rank} isn't used.")
-    name = name or resolved(hardware.default_model)
+    hardware = detect()
+    base, own = own_adapter.with_base(resolved(name or ""), resolved(adapter or ""))
+    name = base or resolved(hardware.default_model)
+    folder = own_adapter.folder_of(own) if own else None
+    rank = own_adapter.config_of(folder).r if folder else lora_rank
+    if lora_rank not in (_RANK, rank):
+        print(f"The adapter keeps its own rank, {rank}, so lora_rank={lora_rank} isn't used.")
     template = template_text(chat_template) if chat_template else ""
     config, words = read_config(name), chat_tokenizer(name, folder, template)
     Template(words, bool(thinking))  # refuses a wrong choice before the download
@@ -94,7 +91,7 @@ def load_model(
         min(max_length, getattr(config, "max_position_embeddings", max_length)),
         thinking=bool(thinking),
         chat_template=template,
-        adapter=adapter or "",
+        adapter=own,
     )
     lora = None if folder else {"r": lora_rank, "lora_alpha": lora_alpha, "lora_dropout": 0.0}
     loader = _with_unsloth if backend == "unsloth" else _with_transformers

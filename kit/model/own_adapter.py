@@ -63,15 +63,19 @@ def config_of(folder: Path) -> Any:
     return config
 
 
-def base_of(config: Any, source: object) -> str:
-    """Return the model that an adapter's config names."""
-    name = resolved(config.base_model_name_or_path) if config.base_model_name_or_path else ""
+def with_base(name: str, source: str) -> tuple[str, str]:
+    """Return the model and the adapter that the user means. Either may be empty."""
+    if name and not source and is_adapter(name):
+        name, source = "", name
+    if name or not source:
+        return name, source
+    name = resolved(config_of(folder_of(source)).base_model_name_or_path or "")
     if not name or (name.startswith(("/", ".")) and not Path(name).is_dir()):
         raise KitError(
             f"The base model of the adapter {source} is {name or 'not named'}, and can't be found. "
-            f"Give both, as in kit.load_model(MODEL, adapter={str(source)!r}) or with --adapter."
+            f"Give both, as in kit.load_model(MODEL, adapter={source!r}) or with --adapter."
         )
-    return name
+    return name, source
 
 
 def attach(base: Any, folder: Path) -> Any:

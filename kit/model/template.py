@@ -55,7 +55,7 @@ class Template:
         opens = bool(self.prompt([USER])[1])
         self.thinks = thinking or opens
         off = dict.fromkeys(_SWITCHES, False)
-        if thinking and not opens and self._fill([USER], **off) == self.apply([USER], True):
+        if thinking and not opens and self._fill([USER], off) == self.apply([USER], True):
             raise KitError(
                 "thinking=True would change nothing, because this model's chat template has no "
                 "switch for it. Leave it out, and ask for reasoning in the system prompt."
@@ -99,8 +99,7 @@ class Template:
 
     def apply(self, messages: Sequence[Message], ask: bool = False) -> str:
         """Render a conversation, and with `ask` the heading of the next reply."""
-        preamble = self._preamble(messages)
-        return self._fill(messages, ask, preamble, **self._switches)
+        return self._fill(messages, self._switches, ask, self._preamble(messages))
 
     def source(self, prompt: Sequence[Message]) -> str:
         """Return the template with which other programs write such prompts as the kit does."""
@@ -108,7 +107,7 @@ class Template:
             f"{{%- if {name} is not defined -%}}{{%- set {name} = {json.dumps(on)} -%}}"
             "{%- endif -%}"
             for name, on in self._switches.items()
-            if self._fill([USER], **{name: on}) != self._fill([USER])
+            if self._fill([USER], {name: on}) != self._fill([USER], {})
         ]
         return "".join([*defaults, self._preamble(prompt), self._own(_tools_of(prompt))])
 
@@ -116,7 +115,11 @@ class Template:
         return str(self.tokenizer.get_chat_template(tools=tools))
 
     def _fill(
-        self, messages: Sequence[Message], ask: bool = True, preamble: str = "", **switches: bool
+        self,
+        messages: Sequence[Message],
+        switches: dict[str, bool],
+        ask: bool = True,
+        preamble: str = "",
     ) -> str:
         tools = _tools_of(messages)
         try:
@@ -135,7 +138,7 @@ class Template:
             # Some templates, such as Gemma's, have no system role.
             system, user, *rest = messages
             joined = {**system, **user, "content": f"{system['content']}\n\n{user['content']}"}
-            return self._fill([joined, *rest], ask, preamble, **switches)
+            return self._fill([joined, *rest], switches, ask, preamble)
         return str(text)
 
     def _say_once(self, line: str) -> None:
@@ -147,16 +150,17 @@ class Template:
         """Return the Jinja that makes up for what the template lacks for these messages' tools."""
         if not any(m.get("tools") or m.get("tool_calls") or m["role"] == "tool" for m in messages):
             return ""
-        missing, cause = self._missing, f"leaves out {_in_words(self._missing)}"
+        missing = self._missing
+        parts = (part if part == "tools" else f"tool {part}" for part in missing)
+        cause = f"leaves out {' and '.join(parts)}"
         runs = any(message.get("runs_tools") for message in messages)
         if runs and "calls" not in missing and not self._calls_are_readable:
             missing, cause = ["tools", "calls", "results"], "has tool calls that the kit can't read"
         if not missing:
             return ""
         self._say_once(
-            f"This model's chat template {cause}, so the kit writes {_in_words(missing)} into the "
-            "conversation as text. A model that wasn't tuned on that form needs a warm start on "
-            "transcripts."
+            f"This model's chat template {cause}, so the kit writes them into the conversation as "
+            "text. A model that wasn't tuned on that form needs a warm start on transcripts."
         )
         return f"{{%- set missing = {json.dumps(missing)} -%}}{_TOOLS_AS_TEXT}"
 
@@ -171,7 +175,7 @@ class Template:
         shown = []
         for part, messages in trials.items():
             with suppress(KitError):
-                if MARK in self._fill(messages):
+                if MARK in self._fill(messages, self._switches):
                     shown.append(part)
         return [part for part in trials if part not in shown]
 
@@ -229,7 +233,3 @@ class Template:
 
 def _tools_of(messages: Sequence[Message]) -> Any:
     return next((message["tools"] for message in messages if message.get("tools")), None)
-
-
-def _in_words(parts: Sequence[str]) -> str:
-    return " and ".join(part if part == "tools" else f"tool {part}" for part in parts)

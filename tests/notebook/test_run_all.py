@@ -136,6 +136,11 @@ def test_environments_train_in_the_users_game_and_against_a_server(run_all, tmp_
     assert "`layout` passed" in shown["openenv"]["text/plain"]
     game, served = kit.Run(tmp_path / "runs/my-guess"), kit.Run(tmp_path / "runs/openenv")
     assert "grpo - sft" in game.evaluations()["differences"]
+    tools = kit.Run(tmp_path / "runs/tools")
+    assert (
+        tools.record.task.tools == ["multiply"]
+        and "sft - base" in tools.evaluations()["differences"]
+    )
     assert [row["stage"] for row in served.metrics()] == ["sft"] * 2 + ["grpo"] * 3
     assert served.record.task.source.source.startswith("openenv:http://127.0.0.1:")
 
