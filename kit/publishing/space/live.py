@@ -22,7 +22,7 @@ LIVE_METADATA = {
 }
 _MOST_BASE_BYTES = 900_000_000  # a Space holds 1 GB
 _UNUSED = {"torch", "huggingface-hub", "ipywidgets", "matplotlib"}  # ZeroGPU has the first two
-_UNUSED |= {"unsloth", "unsloth-zoo", "trl", "bitsandbytes", "torchao"}
+_UNUSED |= {"unsloth", "unsloth-zoo", "trl", "bitsandbytes", "torchao", "gguf"}
 
 
 def live_files(run: Run, facts: Facts, adapter: Files) -> Files:
