@@ -164,6 +164,7 @@ def test_a_visitor_gets_the_kits_answers(browser, space, trained):
         page.on("request", lambda request: fetched.append(request.url))
         assert load(page) == "The model is ready."
         assert page.locator("#ask label").all_inner_texts() == ["Subject", "Body"]
+        assert "with the original weights" in page.locator("#ask").inner_text()
         assert ask(page, "long", "é" * 3000) == ""
         assert "too long" in page.locator("#ask-status").inner_text()
         assert [ask_example(page) for _ in replies] == replies

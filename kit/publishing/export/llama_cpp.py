@@ -57,12 +57,13 @@ class ServedPolicy:
 @contextmanager
 def serving(file: Path, context: int) -> Iterator[httpx.Client]:
     """Run the server on a socket in a private folder, where no one else can reach it."""
+    import torch
+
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         socket = f"{folder}/llama.sock"
         options = ["--host", socket, "--ctx-size", str(context), "--parallel", "1"]
-        server = subprocess.Popen(
-            [SERVER, "--model", file, *options, "--cache-ram", "0"], stdout=log, stderr=log
-        )
+        options += ["--cache-ram", "0", "--threads", str(torch.get_num_threads())]
+        server = subprocess.Popen([SERVER, "--model", file, *options], stdout=log, stderr=log)
         transport = httpx.HTTPTransport(uds=socket)
         try:
             with httpx.Client(transport=transport, base_url="http://llama", timeout=None) as client:
