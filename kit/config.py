@@ -66,9 +66,7 @@ class Config:
     )
     mask_truncated: bool = _setting(False, "Leave replies that were cut off out of the loss.")
     exploration: Literal["on", "off"] = _setting(
-        "on",
-        "Whether a group's failures are rescored so that the policy keeps trying other replies; "
-        "off is textbook GRPO.",
+        "on", "Whether to retry stuck groups and favour rare successes; off is textbook GRPO."
     )
     trl: dict[str, JsonValue] = _setting({}, "Arguments of TRL's GRPOConfig that have no setting.")
 

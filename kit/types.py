@@ -116,6 +116,7 @@ class Reply:
     prompt_ids: tuple[int, ...] = ()
     truncated: bool = False
     entropy: float | None = field(default=None, compare=False)  # the mean over its tokens
+    log_prob: float | None = field(default=None, compare=False)  # the sum over its tokens
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,17 @@ class Query:
     seed: int = 0
     env: Env | None = None
     previous: Reply | None = None
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Asks a model for other replies than those that have just `failed`.
+
+    `openings` are first tokens that it used to write, each as often as it did.
+    """
+
+    failed: tuple[Reply, ...]
+    openings: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -140,6 +152,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     progress: Callable[[float], object] | None = field(default=None, compare=False, repr=False)
+    retry: Retry | None = None
 
 
 class Policy(Protocol):
@@ -278,7 +291,7 @@ class Task:
     score_name: str = "reward"
     labels: Sequence[str] = ()  # every possible `answer`, if they are a small closed set
     demonstrates: Demonstrates = "moves"  # the planner chooses the warm start by this
-    exploration: float = 0.0  # what a failed reply loses for being common in its group
+    exploration: float = 1.0  # 0 has the effect of the setting exploration="off"
     source: Mapping[str, Any] | None = None  # what `load_task` needs to make this task again
     fingerprint: str = ""  # changes with the task's data
     system: str = ""  # the system message, if the task was given one

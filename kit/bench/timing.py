@@ -31,7 +31,7 @@ def _trainer(own: bool, policy: LoraPolicy, config: Config, work: Workload) -> A
         from kit.train.trl import Trainer
 
         policy.chat.stop = frozenset()  # every reply runs to the limit, as it does for the others
-        experience = Experience(policy, task, task.rewards, config)
+        experience = Experience(task, task.rewards, config)
         reference, teachers = adapter.snapshot(policy.model), Teachers([], policy, task)
         step = GrpoStep(policy, config, experience, reference, teachers)
         return Trainer(policy, config, step, work.reply_tokens)

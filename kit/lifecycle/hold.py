@@ -126,6 +126,9 @@ def hold(
         if run.config.mirror:
             held.push = _restore_mirror(stack, run, last)
         run.follow_plan()
+        if not task.exploration:
+            run.given["exploration"] = "off"
+            run.read_settings()
         _register(held, teachers, trains)
         stack.callback(held.push)
         return run.config

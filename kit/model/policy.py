@@ -183,12 +183,19 @@ class LoraPolicy:
             for prompt, query in zip(prompts, queries, strict=True)
             for i in range(n)
         ]
-        if not any(query.previous for query in queries):
+        if not (sampling.retry or any(query.previous for query in queries)):
             self._last_turn = None
         completions, work = self.budget.within(lambda: self.draw(requests, sampling, keep_graph))
         starts, stop = (start for start in begun for _ in range(n)), self.chat.stop
         replies = [
-            Reply(self.chat.decode(c.ids, text), c.ids, prompt, c.ids[-1] not in stop, c.entropy)
+            Reply(
+                self.chat.decode(c.ids, text),
+                c.ids,
+                prompt,
+                truncated=c.ids[-1] not in stop,
+                entropy=c.entropy,
+                log_prob=c.log_prob,
+            )
             for (prompt, text), c in zip(starts, completions, strict=True)
         ]
         return [replies[start : start + n] for start in range(0, len(replies), n)], work

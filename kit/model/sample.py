@@ -15,6 +15,7 @@ from kit.model.activations import ActivationCache
 from kit.model.decoder import Decoder, Layer, apply
 from kit.model.kv_cache import KVCache
 from kit.model.tree import Prefix, Tokens
+from kit.model.untried import Begun, untried
 from kit.types import KitError, Sampling
 
 Request = tuple[Tokens, int]  # a prompt, and the seed of one reply to it
@@ -32,7 +33,7 @@ class Completion:
 
 
 def _next_tokens(
-    logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling
+    logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling, begun: dict[int, Begun]
 ) -> list[list[float]]:
     """Draw a token from each of `rows` by inverting its distribution.
 
@@ -49,7 +50,10 @@ def _next_tokens(
             kept = TopKLogitsWarper(sampling.top_k)(None, kept)
         if sampling.top_p < 1:
             kept = TopPLogitsWarper(sampling.top_p)(None, kept)
-        cumulative = (probs if kept is log_probs else kept.exp()).cumsum(-1)
+        weights = probs if kept is log_probs else kept.exp()
+        if sampling.retry:
+            weights = untried(weights, sampling.retry, begun)
+        cumulative = weights.cumsum(-1)
         found = torch.searchsorted(cumulative, cumulative[:, -1:] * uniforms)
         tokens = found.gather(0, rows[None])[0].clamp_(max=logits.shape[1] - 1)  # if it is NaN
     # This is the one place in a token's work where the host waits for the device.
@@ -99,7 +103,10 @@ def decode(
             on_device([*row.values()]),
             on_device([1 - streams[i].random() for i in row]),
         )
-        drawn = _next_tokens(decoder.logits(hidden), rows, uniforms, sampling)
+        begun = {}
+        if sampling.retry:
+            begun = {row[i]: (requests[i][0], tuple(replies[i]), log_probs[i]) for i in row}
+        drawn = _next_tokens(decoder.logits(hidden), rows, uniforms, sampling, begun)
         forks: dict[tuple[int, int], list[int]] = {}  # replies that still agree
         for i, (number, log_prob, entropy) in zip(row, drawn, strict=True):
             replies[i].append(token := int(number))

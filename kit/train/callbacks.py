@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,6 +37,7 @@ class Progress:
     step: int = 0
     scheduler_step: int = 0
     curriculum: dict[str, Any] = field(default_factory=dict)
+    openings: Sequence[int] = ()
     best_step: int | None = None
     best_score: float | None = None
     validated_by: str = ""  # the problems and the scoring that `best_score` is from

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean, median, stdev
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+from typing import Any
 
 from kit.config import Config
 from kit.curriculum import Curriculum, Outcome
 from kit.rewards.scoring import score
-from kit.rollout import State, branch, pictures_of, samples_of, started, text_of
-from kit.train import exploration, ranks
+from kit.rollout import State, branch, pictures_of, samples_of, text_of
+from kit.train import ranks
 from kit.train.trajectory import Trajectory, trajectory_of
-from kit.types import Episode, Policy, Reward, Task, seed_of
-
-if TYPE_CHECKING:
-    from kit.model.policy import LoraPolicy
-
-_LEGAL_REPLIES = 300  # enough to meet most of the options of one verb and target
+from kit.types import Episode, Policy, Retry, Reward, Task, seed_of
 
 
 @dataclass(frozen=True)
@@ -55,34 +49,31 @@ class Group:
 class Experience:
     """Every process draws the same states, plays its share of them and learns all outcomes."""
 
-    def __init__(
-        self, policy: LoraPolicy, task: Task, rewards: Sequence[Reward], config: Config
-    ) -> None:
-        self.policy, self.task, self.rewards, self.config = policy, task, rewards, config
+    def __init__(self, task: Task, rewards: Sequence[Reward], config: Config) -> None:
+        self.task, self.rewards, self.config = task, rewards, config
         self.curriculum = Curriculum(task, config)
-        # The task's charge is sized for its own rewards, and could swamp others.
-        given = [reward.function for reward in rewards if reward.weight]
-        own = all(reward.function in given for reward in task.rewards)
-        self.exploration = task.exploration if own else 0.0
 
     def draw_states(self, count: int) -> list[State]:
         return [State(*drawn) for drawn in self.curriculum.draw(count)]
 
     def sample(
-        self, policy: Policy, states: Sequence[State], when: tuple[int, int]
+        self,
+        policy: Policy,
+        states: Sequence[State],
+        when: tuple[int, int],
+        retry: Retry | None = None,
     ) -> list[list[Episode]]:
         """Play a group of episodes from each state."""
         task, config = self.task, self.config
+        sampling = replace(config.sampling(task), retry=retry)
         seed = seed_of("rollout", config.seed, *when, ranks.index())
         return ranks.distribute(
-            states,
-            lambda own: branch(policy, task, own, config.group_size, config.sampling(task), seed),
+            states, lambda own: branch(policy, task, own, config.group_size, sampling, seed)
         )
 
     def reward(
         self, states: Sequence[State], episodes: Sequence[list[Episode]], **for_rewards: Any
     ) -> list[Group]:
-        """Score each group, and tell the curriculum how it went."""
         task, n = self.task, self.config.group_size
 
         def scored(groups: Sequence[list[Episode]]) -> list[list[Scored]]:
@@ -97,40 +88,18 @@ class Experience:
             ]
             return [members[start : start + n] for start in range(0, len(members), n)]
 
-        groups = list(map(Group, states, ranks.distribute(episodes, scored)))
+        return list(map(Group, states, ranks.distribute(episodes, scored)))
+
+    def observe(self, groups: Sequence[Group]) -> None:
+        """Tell the curriculum how each group went."""
         for g in groups:
             self.curriculum.record(
                 g.state.problem, g.state.lead_in, g.outcome, g.success, g.mistake
             )
-        return groups
 
-    def trajectories(self, groups: Sequence[Group], step: int) -> list[Trajectory]:
+    def trajectories(self, groups: Sequence[Group]) -> list[Trajectory]:
         """Return what the update learns from, a group after a group."""
-        trajectories = []
-        for group in groups:
-            own = [trajectory_of(member.episode, member.reward) for member in group.members]
-            trajectories += self._explore(group, own, step) if self.exploration else own
-        return trajectories
-
-    def _explore(self, group: Group, own: list[Trajectory], step: int) -> list[Trajectory]:
-        turns = [member.episode.turns[0] for member in group.members]
-        if group.outcome == "used":
-            pairs = zip(turns, own, strict=True)
-            verbs = [turn.step.info.get("verb", t.completion) for turn, t in pairs]
-            solved = [member.solved for member in group.members]
-            own = exploration.penalize_common_failures(own, verbs, solved, self.exploration)
-        rewards = [member.reward for member in group.members if member.reward is not None]
-        if self.config.demonstrations != "format" or group.success or not rewards:
-            return own
-        rng = random.Random(seed_of("legal", self.config.seed, step, group.state.problem.seed))
-        with started(self.task, group.state) as env:
-            legal = [self.task.demonstrate(env, rng, False) or "" for _ in range(_LEGAL_REPLIES)]
-        untried = exploration.untried_words((turn.reply.text for turn in turns), legal)
-        encode = self.policy.chat.encode
-        words = ((encode(lead), encode(word)) for lead, word in untried)
-        # A dead group wasn't charged, so there an inserted word must earn a little to count.
-        reward = median(rewards) + self.exploration * (group.outcome == "dead")
-        return exploration.insert_words(own, words, reward)
+        return [trajectory_of(m.episode, m.reward) for group in groups for m in group.members]
 
 
 def summarize(groups: Sequence[Group], rewards: Sequence[Reward]) -> dict[str, float]:

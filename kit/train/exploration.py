@@ -1,69 +1,90 @@
-"""An aid for tasks that set `exploration`, which keeps a policy trying where successes are rare.
+"""The exploration rule, which keeps GRPO from settling on the safest failure.
 
-It rescores failures by their verb, and inserts legal words that the policy didn't sample. So a run
-that uses it isn't textbook GRPO. Logs and evaluation see the true rewards.
+It knows nothing of any task: it reads only the replies that the policy sampled, their rewards, and
+whether each succeeded. It changes what the update learns from, and not what the logs show.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import zip_longest
-from statistics import median
+from statistics import fmean
 
-from kit.model.tree import Tokens
-from kit.train.trajectory import Trajectory
+from kit.rollout import State
+from kit.train.experience import Group
+from kit.types import Retry
+
+_STUCK = 0.25  # the share of a group's replies that must be repeats before it is retried
+RETRIES = 2  # how many more groups it then gets
+_OPENINGS = 512
+
+Play = Callable[[Sequence[State], Retry], list[Group]]
 
 
-def penalize_common_failures(
-    group: Sequence[Trajectory], verbs: Sequence[Hashable], solved: Sequence[bool], strength: float
-) -> list[Trajectory]:
-    """Keep the safest failure from crowding out every other reply before a success is found.
+def remember(openings: Sequence[int], groups: Sequence[Group]) -> list[int]:
+    """Keep the first tokens of a run's first replies, from before training has narrowed them."""
+    replies = (turn.reply for group in groups for m in group.members for turn in m.episode.turns)
+    return [*openings, *(reply.ids[0] for reply in replies)][:_OPENINGS]
 
-    A failure is charged for how common it and its verb are, and counts as at most a little worse
-    than the usual one.
+
+def retry(groups: Sequence[Group], play: Play, openings: Sequence[int]) -> list[Group]:
+    """Where a group only fails and repeats itself, sample among the replies that it hasn't tried.
+
+    The successes take the place of repeats. The new failures are left out, because pushing down
+    replies that are unlikely already would make them still harder to find.
     """
-    replies = [t.completion for t in group]
-    charges = [
-        strength * (math.log(verbs.count(verb)) + math.log(replies.count(reply)) / 3)
-        for verb, reply in zip(verbs, replies, strict=True)
+    groups = list(groups)
+    stuck = [
+        i
+        for i, group in enumerate(groups)
+        if not group.success and len(_repeats(group)) >= _STUCK * len(group.members)
     ]
-    failed = {i: t.reward for i, t in enumerate(group) if not solved[i] and t.reward is not None}
-    changed = list(group)
-    for i, reward in failed.items():
-        floor = median(failed.values()) - strength
-        charge = max(charges) if verbs[i] is None else charges[i]  # nonsense is always novel
-        changed[i] = replace(group[i], reward=max(reward, floor) - charge)
-    return changed
+    if not stuck:
+        return groups
+    failed = dict.fromkeys(m.episode.turns[-1].reply for i in stuck for m in groups[i].members)
+    states = [groups[i].state for i in stuck] * RETRIES
+    again = play(states, Retry(tuple(failed), tuple(openings)))
+    for place, i in enumerate(stuck):
+        members = list(groups[i].members)
+        successes = [m for group in again[place :: len(stuck)] for m in group.members if m.solved]
+        for repeat, success in zip(_repeats(groups[i]), successes, strict=False):
+            members[repeat] = success
+        groups[i] = replace(groups[i], members=members)
+    return groups
 
 
-def untried_words(replies: Iterable[str], legal: Iterable[str]) -> list[tuple[str, str]]:
-    """Return words that could have come next but never did, each after the words that lead to it.
+def _repeats(group: Group) -> list[int]:
+    """Return the places of the episodes whose replies an earlier one in the group gave too."""
+    replies = [[turn.reply for turn in member.episode.turns] for member in group.members]
+    return [i for i, own in enumerate(replies) if own in replies[:i]]
 
-    Verbs and options take turns. A second word names a target, which the prompt should decide.
+
+def rescore(groups: Sequence[Group]) -> list[Group]:
+    """Let successes lead the update. In a step with none, the rewards are all there is to go by."""
+    if not any(group.success for group in groups):
+        return list(groups)
+    return [_rescored(group) for group in groups]
+
+
+def _rescored(group: Group) -> Group:
+    """Forgive what failures cost, and weigh the successes by how rare they are.
+
+    Partial credit stays, and no reply comes to earn more than one that earned more than it.
     """
-    tried = {tuple(reply.split()[:n]) for reply in replies for n in (1, 2, 3)}
-    verbs, options = {}, {}
-    for words in (tuple(text.split()) for text in legal if text.strip()):
-        if words[:1] not in tried:
-            verbs[words[0]] = ("", words[0])
-        elif words[:2] in tried and words[:3] not in tried:
-            options[words[:3]] = (" ".join(words[:2]), f" {words[2]}")
-    return [pair for both in zip_longest(verbs.values(), options.values()) for pair in both if pair]
+    paid = [(m.reward, m.solved) for m in group.members if m.reward is not None]
+    bar = min((reward for reward, solved in paid if solved), default=float("inf"))
+    failures = [reward for reward, _ in paid if reward < bar]
+    if not failures:
+        return group
+    floor = min(0.0, max(failures))
+    usual = fmean(max(reward, floor) for reward in failures)
 
+    def rescored(reward: float) -> float:
+        if reward < bar:
+            return max(reward, floor)
+        return usual + (reward - usual) * len(paid) / (len(paid) - len(failures))
 
-def insert_words(
-    group: Sequence[Trajectory], words: Iterable[tuple[Tokens, Tokens]], reward: float
-) -> list[Trajectory]:
-    """Put untried words in place of repeated replies, in up to a quarter of a group.
-
-    A charge can't bring back a word that is never sampled, since that has no gradient.
-    """
-    replies = [t.completion for t in group]
-    repeats = [i for i, reply in enumerate(replies) if reply in replies[:i]]
-    changed = list(group)
-    for i, (lead, word) in zip(repeats[::-1][: len(group) // 4], words, strict=False):
-        mask = (0,) * len(lead) + (1,) * len(word)
-        changed[i] = replace(group[i], completion=lead + word, mask=mask, reward=reward)
-    return changed
+    members = [
+        m if m.reward is None else replace(m, reward=rescored(m.reward)) for m in group.members
+    ]
+    return replace(group, members=members)

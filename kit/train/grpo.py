@@ -55,10 +55,10 @@ def grpo(
     progress = checkpointing.progress
     stopped = progress.step and reason_to_stop(config, run.record.plan, run.metrics())
     if progress.step < config.steps and not stopped:
-        experience = Experience(policy, task, rewards, config)
+        experience = Experience(task, rewards, config)
         if progress.curriculum:
             experience.curriculum.restore(progress.curriculum)
-        step = GrpoStep(policy, config, experience, reference, teachers)
+        step = GrpoStep(policy, config, experience, reference, teachers, progress.openings)
         turns = task.max_turns if task.credit == "episode" else 1
         longest = config.sampling(task).max_new_tokens * turns
         monitor = _Monitor(step, checkpointing, observe() if ranks.index() == 0 else None)
@@ -133,7 +133,7 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
         experience, progress = self.step.experience, self.checkpointing.progress
         config, task = self.run.config, experience.task
         row["tokens_per_second"] = row["completions/tokens"] / row["step_time"]
-        progress.curriculum = experience.curriculum.state()
+        progress.curriculum, progress.openings = experience.curriculum.state(), self.step.openings
         self.examples = examples(task, self.step.drawn, progress.step)
         append_rows(self.run.path / "samples.jsonl", self.examples)
         if not self.validates:

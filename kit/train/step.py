@@ -16,13 +16,14 @@ from kit.config import Config
 from kit.model import adapter
 from kit.model.engine import Work
 from kit.model.policy import LoraPolicy
-from kit.train import ranks, update
+from kit.rollout import State
+from kit.train import exploration, ranks, update
 from kit.train.arguments import groups_each
 from kit.train.experience import Experience, Group, summarize
 from kit.train.teachers import Teachers
 from kit.train.trajectory import Trajectory
 from kit.train.trl import Metrics, Trainer
-from kit.types import Query, Reply, Sampling
+from kit.types import Query, Reply, Retry, Sampling
 
 
 @dataclass
@@ -49,9 +50,10 @@ class GrpoStep:
     experience: Experience
     reference: adapter.Weights
     teachers: Teachers
+    openings: Sequence[int] = ()  # the first tokens of the run's first replies
     drawn: list[Group] = field(default_factory=list)  # in the last step
 
-    def __call__(self, trainer: Trainer, _: object = None) -> Metrics:
+    def __call__(self, trainer: Trainer, placeholders: object = None) -> Metrics:
         """Take a step, up to its gradient. The trainer then clips that and steps AdamW."""
         policy, config, experience = self.policy, self.config, self.experience
         step = trainer.state.global_step + 1
@@ -60,21 +62,31 @@ class GrpoStep:
         sampler = _Sampler(policy, keep_graph=not (swaps or config.gradient_checkpointing))
         logged: dict[str, list[float]] = defaultdict(list)
 
+        played: list[Group] = []
+
+        def play(states: Sequence[State], retry: Retry | None = None) -> list[Group]:
+            episodes = experience.sample(sampler, states, (step, len(played)), retry)
+            groups = experience.reward(states, episodes, **_reward_arguments(trainer, logged))
+            played.extend(groups)
+            return groups
+
         # 1. Draw states, sample a group of replies to each, and reward them. A group whose
         # rewards all tie teaches nothing, so another is drawn in its place, up to `redraws` times.
         groups: list[Group] = []
         self.drawn, missing = [], groups_each(config) * ranks.count()
-        for attempt in range(1 + config.redraws):
-            states = experience.draw_states(missing)
-            episodes = experience.sample(sampler, states, (step, attempt))
-            fresh = experience.reward(states, episodes, **_reward_arguments(trainer, logged))
+        for _ in range(1 + config.redraws):
+            fresh = play(experience.draw_states(missing))
+            experience.observe(fresh)
             self.drawn += fresh
             groups = [group for group in groups if group.outcome == "used"] + fresh
             if not (missing := sum(group.outcome != "used" for group in fresh)):
                 break
+        if config.exploration == "on":
+            self.openings = exploration.remember(self.openings, groups)
+            groups = exploration.rescore(exploration.retry(groups, play, self.openings))
 
         # 2. A reply's advantage is how far its reward is above its group's mean.
-        trajectories = experience.trajectories(ranks.share(groups), step)
+        trajectories = experience.trajectories(ranks.share(groups))
         batch = trainer.advantages(trajectories)
         taught = self.teachers.score(trajectories, step, config.temperature)
         copies = {i: [i] for i in range(len(trajectories))}
@@ -108,6 +120,8 @@ class GrpoStep:
         metrics = update.backward(policy, config, pairs, loss_of, config.temperature, sampler.work)
 
         metrics |= {name: fmean(values) for name, values in logged.items()}
+        metrics["completions/count"] = sum(len(m.episode.turns) for g in played for m in g.members)
+        metrics["groups/retried"] = (len(played) - len(self.drawn)) // exploration.RETRIES
         if reference:
             metrics["kl"] = sum(kls.values()) / sum(sum(trajectories[i].mask) for i in order)
         if terms:

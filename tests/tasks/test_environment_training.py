@@ -69,11 +69,11 @@ def test_a_reward_paid_at_the_end_moves_the_weights(local):
 
 def test_both_replies_carry_loss_and_the_hint_does_not(policy, local):
     task = Wordy()
-    experience = Experience(policy, task, task.rewards, Config(groups=2, group_size=4))
+    experience = Experience(task, task.rewards, Config(groups=2, group_size=4))
     states = experience.draw_states(2)
     with policy.stage(local, "grpo"):
         groups = experience.reward(states, experience.sample(policy, states, (1, 0)))
-    rows = experience.trajectories(groups, 1)
+    rows = experience.trajectories(groups)
     episodes = [member.episode for group in groups for member in group.members]
     assert len(rows) == 8
     for row, episode in zip(rows, episodes, strict=True):

@@ -20,7 +20,7 @@ EXPERT = Scripted(lambda env, rng: env.task.demonstrate(env.env, rng, True))
 def test_each_part_keeps_its_rewards_and_its_score():
     task = kit.load_task({"sums": sums(60), "layout": kit.load_task("layout")})
     kit.check_task(task, problems=10)
-    experience = Experience(EXPERT, task, task.rewards, Config(groups=12, group_size=2))
+    experience = Experience(task, task.rewards, Config(groups=12, group_size=2))
     states = experience.draw_states(12)
     groups = experience.reward(states, experience.sample(EXPERT, states, (1, 0)))
     assert {group.state.problem.data["task"] for group in groups} == {"sums", "layout"}

@@ -92,6 +92,9 @@ class FixedExperience:
     def reward(self, *_, **__):
         return []
 
+    def observe(self, groups):
+        pass
+
     def trajectories(self, *_):
         return self.rows
 

@@ -78,7 +78,7 @@ def _kit(
         shutil.copytree(start, folder, ignore=without, dirs_exist_ok=True)
     for mark in marks:
         rows = train_until(60 * mark, policy, task, folder, settings)
-        replies = sum(round(r["completions/tokens"] / r["completions/mean_length"]) for r in rows)
+        replies = sum(row["completions/count"] for row in rows)
         with policy.stage(Run(folder), "grpo"):
             yield mark, sum(row["step_time"] for row in rows), len(rows), replies
 

@@ -79,7 +79,6 @@ class LayoutTask(Task):
     max_turns = MOST_EDITS
     max_new_tokens = 12
     score_name = "quality gain"
-    exploration = 0.05
     example_problem = EXAMPLE
 
     def __init__(self, reward: str = "anchored", family: str | None = None) -> None:
