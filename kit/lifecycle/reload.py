@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.runs.folder import Run
+from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.load import DEFAULT_TASK, load_task, reload_task
 from kit.types import KitError, Task
 
@@ -15,7 +16,14 @@ def task_for(run: Run, name: str | None = None, **options: Any) -> Task:
     """Load a run's task with the options that it had, or else the other task that is named."""
     saved = run.record.task.source
     if saved and (name in (None, saved.source) or _has_moved(saved.source, str(name))):
-        return reload_task({"source": saved.source, "options": saved.options | options}, name)
+        options = saved.options | options
+        task = reload_task({"source": saved.source, "options": options}, name)
+        # A run from before label columns were recognised goes on without one, as it began.
+        older = not run.record.task.columns and isinstance(task, DatasetTask)
+        if older and task.fingerprint != run.record.task.fingerprint and "answer" not in options:
+            bare = reload_task({"source": saved.source, "options": options | {"answer": ""}}, name)
+            return bare if bare.fingerprint == run.record.task.fingerprint else task
+        return task
     if not name and run.record.task.name:
         raise KitError(
             f"The task of {run.path} was made in code, so the run can't make it again. Name it "

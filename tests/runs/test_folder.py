@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
 import kit
+from kit.lifecycle.reload import task_for
 from kit.runs import files
 from kit.runs.folder import existing
 from kit.types import KitError
@@ -42,3 +45,14 @@ def test_a_row_cut_short_is_dropped_and_non_finite_numbers_stay_json(tmp_path):
         (1, "nan"),
         (2, None),
     ]
+
+
+def test_an_older_run_without_answers_doesnt_gain_a_label_column(tmp_path):
+    rows = "".join(f"Write about thing {n},{'ab'[n % 2]}\n" for n in range(12))
+    (file := tmp_path / "prompts.csv").write_text(f"prompt,category\n{rows}")
+    before = kit.load_task(file, answer="").fingerprint
+    task = {"name": file.name, "source": {"source": str(file)}, "fingerprint": before}
+    (tmp_path / "run.json").write_text(json.dumps({"format": 2, "task": task}))
+    run = kit.Run(tmp_path)
+    assert task_for(run).fingerprint == before != kit.load_task(file).fingerprint
+    assert (run.config.schedule, run.config.patience, run.config.keep_best) == ("smoke", 0, False)

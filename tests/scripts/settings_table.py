@@ -9,7 +9,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 
 
 def table():
-    rows = [["setting", "`smoke`", "`full`, if different", "meaning", "takes", "free to change"]]
+    rows = [["setting", "default", "`full`, if different", "meaning", "takes", "free to change"]]
     rows.append(["---"] * len(rows[0]))
     for name, field in SETTINGS.items():
         full = getattr(configure(schedule="full"), name)

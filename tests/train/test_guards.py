@@ -57,7 +57,7 @@ def test_only_tied_groups_stop_the_run_at_its_best_checkpoint_unless_guards_are_
     policy, tmp_path
 ):
     def fading(completions, trainer_state, **_):
-        return noise(completions) if trainer_state.global_step < 4 else [0.0] * len(completions)
+        return noise(completions) if 0 < trainer_state.global_step < 4 else [0.0] * len(completions)
 
     settings = {"steps": 80, "validate_every": 2, "validation_episodes": 1}
     with pytest.raises(KitError, match=r"(?s)Training stopped.*tied.*hold step 2, the best"):

@@ -12,6 +12,8 @@ from kit.model import adapter
 from kit.runs import checkpoints, stages
 from kit.runs.stopping import reason_to_stop
 from kit.train.demonstrations import demonstrations
+from kit.train.review import Review
+from kit.train.trajectory import Trajectory
 from kit.types import KitError
 
 TEAMS = ("billing", "tech_support", "sales")
@@ -52,7 +54,7 @@ def test_labels_are_taught_and_the_plan_is_saved_with_its_reasons(policy, tmp_pa
     )
     assert config.warm_start_steps * config.warm_start_batch >= 2 * 225
     assert config.keep_best and config.patience and config.steps < 20
-    assert "because the rows hold true labels" in printed and "Time: about" in printed
+    assert "because the rows hold labels" in printed and "Time: about" in printed
     saved = run.info
     assert planned(policy, tickets(), tmp_path).config == config and run.info == saved
     assert capsys.readouterr().out == printed
@@ -130,6 +132,33 @@ def test_a_restart_plans_for_the_new_task_and_keeps_what_was_given(policy, tmp_p
         planned(policy, kit.load_task("guess"), tmp_path / "run")
     config = planned(policy, kit.load_task("guess"), tmp_path / "run", on_change="restart").config
     assert (config.demonstrations, config.warm_start_steps, config.group_size) == ("format", 1, 2)
+
+
+def test_review_returns_to_hard_examples_once_all_are_seen():
+    examples = [Trajectory((n % 10,), (1,), (1,)) for n in range(30)]
+    review = Review(examples, {})
+    review.note(range(9), [1e-4] * 9)
+    assert review.choose([9, 10], 0) == [9, 10]
+    review.note([19], [5.0])
+    assert review.choose([0] * 1000, 0).count(9) == pytest.approx(1000 / 1.09, rel=0.05)
+
+
+def test_a_reviewing_warm_start_resumes_exactly(policy, tmp_path, monkeypatch):
+    def weights(folder):
+        run = kit.Run(tmp_path / folder, warm_start_steps=6, **SIZED)
+        kit.warm_start(policy, tickets(rows=24), run)
+        assert run.config.warm_start_review
+        return stages.identity(run.path, "sft")
+
+    def note(self, indices, losses, real=Review.note):
+        real(self, indices, losses)
+        if len(kit.Run(tmp_path / "stopped").metrics()) == 4:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Review, "note", note)
+        weights("stopped")
+    assert weights("stopped") == weights("whole")
 
 
 class Scripted(kit.Task):

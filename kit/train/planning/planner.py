@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from kit.config import Config
+from kit.config import SETTINGS, Config
 from kit.display import waiting
 from kit.model.policy import LoraPolicy
 from kit.model.tree import Tree, inputs_of
@@ -19,18 +19,19 @@ from kit.train.planning.survey import Survey, rewards_want, survey
 from kit.train.trajectory import trajectory_of
 from kit.types import Episode, Reward, Task
 
-WARM_START = ("demonstrations", "warm_start_steps", "warm_start_batch", "warm_start_learning_rate")
+WARM_START = ("demonstrations", *(name for name in SETTINGS if name.startswith("warm_start")))
 EVALUATION = ("max_new_tokens", "eval_episodes")
 GRPO = ("steps", "groups", "group_size", "learning_rate", "warmup_steps")
 VALIDATION = ("validate_every", "validation_episodes", "keep_best", "patience")
 PLANNED = (*WARM_START, *EVALUATION, *GRPO, *VALIDATION)
 
 # The most seconds for each part when the user sets no budget.
-_WARM_START_SECONDS, _GRPO_SECONDS, _EVALUATION_SECONDS = 360, 1800, 180
+_WARM_START_SECONDS, _GRPO_SECONDS, _EVALUATION_SECONDS = 300, 1800, 180
+_LABELS_SECONDS = 500  # for all but GRPO, in a run that learns most in its warm start
 _RARE = 0.15  # a success rate at which small groups would often hold no success
 _FEWEST_TO_VALIDATE = 10
 _WHY_TEACH = {
-    "labels": "the rows hold true labels",
+    "labels": "the rows hold labels",
     "replies": "the rows hold whole replies",
     "phrases": "the rows hold true answers, which the model seldom gives",
     "answers": "you asked for it, though bare answers teach a model not to reason",
@@ -210,6 +211,7 @@ class Planner:
         if expert and task.demonstrates != "moves":
             batch = (8 if self.lengths.short else 4) * (2 if self.policy.loaded.hardware.gpu else 1)
             self.choose(warm_start_batch=batch, warm_start_learning_rate=1e-3 if labels else 5e-4)
+            self.choose(warm_start_review=labels)
         batch, wanted = self.config.warm_start_batch, self.config.warm_start_steps
         if expert and task.demonstrates != "moves" and (rows := task.size("train")):
             # Labels are all that there is to learn. Other replies are only a start for GRPO.
@@ -217,11 +219,17 @@ class Planner:
             wanted = math.ceil(min(passes * max(rows / batch, 60), 4 * passes * rows / batch))
         batches = [self.shown[i : i + batch] for i in range(0, len(self.shown), batch)]
         step = self.speed.training(batch * sum(map(_tokens, batches)) / len(self.shown))
-        allowed = self._seconds_for(0.8 if labels else 0.4, _WARM_START_SECONDS)
+        rest = max(_LABELS_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
+        allowed = self._seconds_for(*(0.85, rest) if labels else (0.4, _WARM_START_SECONDS))
         self.choose(warm_start_steps=_steps(wanted, step, allowed))
         count = self.config.warm_start_steps
+        if labels and count < wanted / 2 and "warm_start_steps" in self.open:
+            self.warnings.append(
+                f"There is time for {count} of the {wanted} steps that the warm start should have. "
+                "A higher `minutes`, or a GPU, would give a better model."
+            )
         self.seconds["warm start"] = count * step
-        what = "good replies" if expert else "random legal replies"
+        what = "true replies" if expert else "random legal replies"
         if expert and (rows := task.size("train")):
             what += f" ({count * batch / rows:.2g} passes over the {rows:,} problems)"
         why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
@@ -243,7 +251,7 @@ class Planner:
 
         step = self.speed.grpo_step(self.lengths, groups, size)
         if polishing:
-            wanted, why = 10, "the warm start should leave little to learn"
+            wanted, why = 4, "the warm start should leave little to learn"
         elif self.config.minutes:
             wanted, why = 2000, "they fit the budget"
         else:
@@ -253,7 +261,7 @@ class Planner:
             why = "they fit in half an hour (`minutes` allows more)"
         why = self.choose(why, steps=steps, warmup_steps=min(10, steps // 4))
         if "steps" in self.open:
-            self.choose(patience=3)
+            self.choose(patience=4 if rare else 3)  # a rare success takes a while to be found
         else:
             self.choose(warmup_steps=10)
         steps = self.config.steps
@@ -266,7 +274,9 @@ class Planner:
         task, steps, size = self.task, self.config.steps, self.task.size("validation")
         if not self.timed and steps < self.config.validate_every:
             return
-        self.choose(validate_every=min(max(steps // 6, 10), 40))
+        self.choose(
+            validate_every=min(max(steps // 6, 10), 40, steps if "steps" in self.open else 40)
+        )
         every = self.config.validate_every
         rounds = 1 + math.ceil(steps / every) if every else 0
 
