@@ -52,14 +52,14 @@ class Config:
         "format", "What the warm start imitates: random legal replies, true ones, or nothing."
     )
 
-    steps: int = _setting(120, "GRPO steps. Raise it to train a finished run further.", free=True)
+    steps: int = _setting(80, "GRPO steps. Raise it to train a finished run further.", free=True)
     groups: int = _setting(6, "Prompts in each GRPO step.", ge=1)
-    group_size: int = _setting(32, "Replies that are sampled for each prompt and compared.", ge=2)
-    learning_rate: float = _setting(2e-4, "The learning rate of GRPO.")
+    group_size: int = _setting(16, "Replies that are sampled for each prompt and compared.", ge=2)
+    learning_rate: float = _setting(3e-4, "The learning rate of GRPO.")
     lr_schedule: Literal["constant", "linear"] = _setting(
         "constant", "Whether the learning rate stays level or falls to 0."
     )
-    warmup_steps: int = _setting(10, "Steps over which the learning rate rises from 0.")
+    warmup_steps: int = _setting(4, "Steps over which the learning rate rises from 0.")
     beta: float = _setting(0.0, "The weight of the KL penalty for moving away from the warm start.")
     loss_type: Literal["grpo", "dapo", "dr_grpo"] = _setting(
         "dapo", "How TRL averages the loss over tokens and replies."
@@ -161,9 +161,9 @@ SCHEDULES: Mapping[str, Mapping[str, Any]] = {
         "demonstrations": "expert",
         "steps": 200,
         "groups": 4,
-        "group_size": 16,
         "learning_rate": 1e-4,
         "lr_schedule": "linear",
+        "warmup_steps": 10,
         "levels": 0,
         "curriculum": "adaptive",
         "eval_episodes": 32,

@@ -239,7 +239,7 @@ class Planner:
     def _choose_grpo(self, taught: bool) -> None:
         polishing = taught and self.task.demonstrates == "labels"
         rare, short = not taught and self.seen.success < _RARE, self.lengths.short
-        size = 8 * (4 if rare and short else 2 if rare or (short and not taught) else 1)
+        size = 16 if rare or (short and not taught) else 8
         why = f"replies are {'short' if short else 'long'} and success is "
         why += "rare" if rare else "likely after the warm start" if taught else "common"
         groups = 6 if short else 8 if self.policy.loaded.hardware.gpu else 32 // size
@@ -255,15 +255,15 @@ class Planner:
         elif self.config.minutes:
             wanted, why = 2000, "they fit the budget"
         else:
-            wanted, why = 120, "that is usually enough to see a gain"
+            wanted, why = Config().steps, "that is usually enough to see a gain"
         steps = _steps(wanted, 1.25 * step, self._seconds_for(1, _GRPO_SECONDS))  # and validation
         if steps < wanted and not self.config.minutes:
             why = "they fit in half an hour (`minutes` allows more)"
-        why = self.choose(why, steps=steps, warmup_steps=min(10, steps // 4))
+        why = self.choose(why, steps=steps, warmup_steps=min(Config().warmup_steps, steps // 4))
         if "steps" in self.open:
             self.choose(patience=4 if rare else 3)  # a rare success takes a while to be found
         else:
-            self.choose(warmup_steps=10)
+            self.choose(warmup_steps=Config().warmup_steps)
         steps = self.config.steps
         self.seconds["GRPO"] = steps * step
         self.lines["GRPO"] = f"{'up to ' * bool(self.config.patience)}{steps} steps{why}."
