@@ -14,6 +14,7 @@ import kit
 from kit.publishing.facts import facts_of
 from kit.publishing.formatting import percent, render
 from kit.publishing.space.first_screen import example_of, first_screen
+from kit.publishing.space.replay import reply_of
 from kit.publishing.space.steps import remarks, scorecards
 from kit.rollout import first_prompt, text_of
 from kit.runs.files import write_json
@@ -56,8 +57,8 @@ def words(facts):
         (2, 15, "Training helped:", "rose from 10% to 75%."),
         (15, 2, "Training made the model worse:", "fell from 75% to 10%."),
         (2, 4, "It isn't clear", "rose from 10% to 20%, a change that could be chance."),
-        (4, 3, "Training did not help:", "fell from 20% to 15%, a change that could be chance."),
-        (0, 0, "Training did not help:", "stayed at 0%."),
+        (4, 3, "Training showed no gain:", "fell from 20% to 15%, a change that could be chance."),
+        (0, 0, "Training showed no gain:", "stayed at 0%."),
     ],
 )
 def test_the_sentence_claims_no_more_than_the_interval(scored, before, after, opening, figures):
@@ -68,7 +69,8 @@ def test_the_sentence_claims_no_more_than_the_interval(scored, before, after, op
 
 
 @pytest.mark.parametrize(
-    ("right", "claim"), [(20, "larger than chance"), (11, "could be chance"), (1, "did worse")]
+    ("right", "claim"),
+    [(20, "larger than chance"), (11, "could be chance"), (10, "added nothing"), (1, "did worse")],
 )
 def test_a_warm_starts_gain_is_not_credited_to_grpo(scored, right, claim):
     facts = scored(base=[0] * 20, sft=[1] * 10 + [0] * 10, grpo=[1] * right + [0] * (20 - right))
@@ -136,12 +138,15 @@ def test_a_critique_that_the_prompt_lacks_is_said_to_be_hidden(level):
     assert [remark.startswith("Refused") for remark in said] == [False, True]
 
 
-@pytest.mark.parametrize(
-    ("kept", "said"), [(0, "before the first of"), (20, "step 20 of"), (30, "")]
-)
+@pytest.mark.parametrize(("kept", "said"), [(0, "before GRPO"), (20, "step 20 of"), (30, "")])
 def test_a_result_from_an_earlier_step_says_so(scored, kept, said):
     facts = replace(scored(base=[0, 0], grpo=[1, 0]), adapter_step=kept)
     assert (f"The result is the model from {said}" in facts.headline) == bool(said)
+
+
+def test_a_reply_that_was_cut_off_says_so():
+    assert reply_of({"reply": "It is ", "truncated": True}) == "It is [cut off]"
+    assert reply_of({"reply": " "}) == "(empty)"
 
 
 def test_one_evaluated_stage_is_reported_without_a_claim(scored):
@@ -153,7 +158,7 @@ def test_one_evaluated_stage_is_reported_without_a_claim(scored):
 @pytest.mark.parametrize("saved", ["format-1/data", "format-1/game", "format-2/data"])
 def test_a_run_from_a_release_has_a_first_screen(saved, tmp_path):
     facts = facts_of(kit.Run(shutil.copytree(SAVED / saved, tmp_path / "run")))
-    assert "Training did not help" in words(facts) and "The problem" in words(facts)
+    assert "Training showed no gain" in words(facts) and "The problem" in words(facts)
 
 
 def test_rounding_never_turns_nearly_into_all_or_none():

@@ -9,7 +9,7 @@ from typing import Any
 
 from kit.publishing.facts import STAGES, Facts, score_of
 from kit.publishing.formatting import axis, render
-from kit.publishing.space.replay import saved_scorecards
+from kit.publishing.space.replay import reply_of, saved_scorecards
 from kit.types import Scorecard
 
 
@@ -25,7 +25,7 @@ class Attempt:
 
     @property
     def replies(self) -> str:
-        return " → ".join(turn["reply"].strip() or "(empty)" for turn in self.episode["turns"])
+        return " → ".join(map(reply_of, self.episode["turns"]))
 
 
 @dataclass(frozen=True)

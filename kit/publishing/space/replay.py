@@ -62,6 +62,12 @@ def saved_scorecards(facts: Facts, episode: Mapping[str, Any]) -> list[Scorecard
     return scorecards(facts.task, problem, replies)
 
 
+def reply_of(turn: Mapping[str, Any]) -> str:
+    """Return a saved turn's reply, as a visitor should read it."""
+    text = turn["reply"].strip() or "(empty)"
+    return f"{text} [cut off]" if turn.get("truncated") else text
+
+
 def _steps(
     facts: Facts, episode: Mapping[str, Any], pictures: dict[str, int]
 ) -> list[dict[str, Any]]:
@@ -70,7 +76,8 @@ def _steps(
     said = remarks(cards, turns[0]["prompt"])
     drawn = [moment.get("picture") for moment in (episode, *turns)]
     paid = list(accumulate((float(turn["reward"] or 0) for turn in turns), initial=0.0))
-    so_far = [f"Reward so far {number(total)}" if turns[1:] else "" for total in paid]
+    is_paid = len(turns) > 1 and any(paid)
+    so_far = [f"Reward so far {number(total)}" if is_paid else "" for total in paid]
     return [
         {
             "picture": pictures.setdefault(svg, len(pictures)) if svg else None,
@@ -85,7 +92,7 @@ def _turn(saved: Mapping[str, Any]) -> dict[str, Any]:
     reward = float(saved["reward"] or 0)
     return {
         "prompt": shortened(saved["prompt"], _LONGEST_TEXT),
-        "reply": shortened(saved["reply"], _LONGEST_TEXT),
+        "reply": shortened(reply_of(saved), _LONGEST_TEXT),
         "reward": number(reward, "+") if reward else None,
         "sign": "up" if reward > 0 else "down",
         "valid": bool(saved.get("info", {}).get("valid", True)),

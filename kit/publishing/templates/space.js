@@ -39,7 +39,7 @@
     fill("pre", episode.turns[Math.max(step - 1, 0)].prompt);
     const rows = episode.turns.map((turn, index) => {
       const row = element("li", "", index === step - 1 ? "now" : index >= step ? "later" : "");
-      const reply = element("code", turn.reply || "(empty)", turn.valid ? "text" : "text invalid");
+      const reply = element("code", turn.reply, turn.valid ? "text" : "text invalid");
       row.append(Object.assign(reply, { dir: "auto" }));
       if (turn.reward !== null) row.append(element("small", turn.reward, turn.sign));
       return row;
