@@ -1,7 +1,7 @@
 """The model's forward pass, as the kit's own loop over its layers.
 
-It takes only weights and linear layers from the loaded model. So it doesn't matter whose code
-loaded the model or which `forward` methods were replaced, as Unsloth's are on a GPU.
+It takes only weights, linear layers and the embedding from the loaded model. So it doesn't matter
+who loaded the model or which `forward` methods were replaced, as Unsloth's are on a GPU.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ class Decoder:
         config = self.config = base.config
         self.family = families.FAMILIES[config.model_type]
         self.dtype = dtype
-        self.embedding: Tensor = base.get_input_embeddings().weight.detach()
+        self.embedding = base.get_input_embeddings()  # Gemma's also scales what it looks up
         self.head: Tensor = base.get_output_embeddings().weight.detach().to(dtype)
         self.device = self.head.device
         self._apply_head = prepared(self.head)
@@ -124,9 +124,7 @@ class Decoder:
         checkpointing: bool = False,
     ) -> Tensor:
         """Return the last hidden states of a flat row of tokens: [tokens, hidden size]."""
-        x = self.embedding.index_select(0, tokens).float()
-        if self.family.scaled_embedding:
-            x = x * x.shape[1] ** 0.5
+        x: Tensor = self.embedding(tokens).detach().float()
         rotations = {}
         for kind, (frequencies, factor) in self._ropes.items():
             angles = positions.view(-1, 1, 1) * frequencies

@@ -16,7 +16,6 @@ class Family:
     """Biases, sliding windows and RoPE scaling need no entry: they are read from the model."""
 
     norm_offset: float = 0.0  # added to the weights of each RMS norm
-    scaled_embedding: bool = False  # by the square root of the hidden size
     qk_norm: bool = False  # each head's query and key are normalised
     post_norms: bool = False  # the outputs of attention and of the MLP are normalised
 
@@ -27,9 +26,9 @@ FAMILIES = {
     "mistral": Family(),
     "qwen2": Family(),
     "qwen3": Family(qk_norm=True),
-    "gemma": Family(norm_offset=1, scaled_embedding=True),
-    "gemma2": Family(norm_offset=1, scaled_embedding=True, post_norms=True),
-    "gemma3_text": Family(norm_offset=1, scaled_embedding=True, post_norms=True, qk_norm=True),
+    "gemma": Family(norm_offset=1),
+    "gemma2": Family(norm_offset=1, post_norms=True),
+    "gemma3_text": Family(norm_offset=1, post_norms=True, qk_norm=True),
 }
 
 

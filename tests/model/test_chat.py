@@ -71,6 +71,15 @@ def test_the_thinking_switch_is_off_unless_asked_for_and_is_saved_as_the_default
         assert elsewhere == chat.render([QUESTION])
 
 
+def test_the_model_is_fed_the_prompt_and_its_reply_holds_the_prefill(policy):
+    fed, messages = [], [QUESTION, said("It is")]
+    policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0]))
+    assert policy(messages, max_new_tokens=1).startswith("It is")
+    assert (
+        policy.tokenizer.decode(fed[0]) == "<|start|>user\n2 + 7?<|end|>\n<|start|>assistant\nIt is"
+    )
+
+
 def test_thinking_is_refused_where_it_would_change_nothing(chat_of):
     with pytest.raises(KitError, match="no switch"):
         chat_of(thinking=True)
