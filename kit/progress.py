@@ -10,7 +10,8 @@ from tqdm import tqdm
 from kit.display import ProgressLine, in_notebook
 
 _COUNT = "{desc}: {n_fmt} of {total_fmt}{postfix}"
-_RUNNING = _COUNT + ", {elapsed} so far, {remaining} left"
+_BEGUN = _COUNT + ", {elapsed} so far"
+_RUNNING = _BEGUN + ", {remaining} left"
 _ENDED = _COUNT + ", in {elapsed}"
 _UNCOUNTED = "{desc}: {n_fmt}{postfix}, {elapsed}"
 
@@ -33,7 +34,8 @@ class Bar(tqdm):  # type: ignore[misc]
             self.line.show("")
             return True
         ended = self.disable  # tqdm sets this as it closes, and then draws once more
-        wording = _UNCOUNTED if not self.total else _ENDED if ended else _RUNNING
+        running = _RUNNING if self.n > self.initial else _BEGUN  # there is no speed to go by yet
+        wording = _UNCOUNTED if not self.total else _ENDED if ended else running
         text = self.format_meter(**self.format_dict | {"bar_format": wording, "ncols": None})
         self.line.show(text, self.n / self.total if self.total and not ended else None)
         return True

@@ -88,9 +88,10 @@ def publish(
     metadata = space_metadata(facts) | (LIVE_METADATA if live else {})
     with targets.scratch_folder() as scratch:
         asking = browser_part(run, facts, task or _task_of(run), scratch) if browser else None
-        files: Files = space_files(
-            run, facts, recipe, blog.body, pictures, public_repo, scratch, browser=asking
-        )
+        with waiting("Building the page", seconds=5):
+            files: Files = space_files(
+                run, facts, recipe, blog.body, pictures, public_repo, scratch, browser=asking
+            )
         if asking:
             files, metadata = {**files, **asking.files}, {**metadata, **asking.metadata}
         if live:
