@@ -49,9 +49,15 @@ def fingerprint_of(*parts: object) -> str:
     return f"{seed_of(*parts):x}"
 
 
-def with_system(prompt: str | Sequence[Message], system: str) -> list[Message]:
-    """Return a prompt as messages, with `system` put before any system message of its own."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+def with_system(
+    prompt: str | Sequence[Message], system: str, examples: Sequence[Message] = ()
+) -> list[Message]:
+    """Return a prompt as messages, with `system` put before any system message of its own.
+
+    A prompt that is text is asked after the `examples`.
+    """
+    is_text = isinstance(prompt, str)
+    messages: list[Any] = [*examples, {"role": "user", "content": prompt}] if is_text else [*prompt]
     if not system:
         return messages
     own = [message["content"] for message in messages[:1] if message["role"] == "system"]
@@ -289,12 +295,13 @@ class Task:
     rewards: Sequence[Reward] = (Reward(environment),)
     replaced_rewards: Sequence[Reward] | None = None  # its own, if `load_task` was given others
     score_name: str = "reward"
-    labels: Sequence[str] = ()  # every possible `answer`, if they are a small closed set
+    answer_labels: Sequence[str] = ()  # every possible `answer`, if they are a small closed set
     demonstrates: Demonstrates = "moves"  # the planner chooses the warm start by this
     exploration: float = 1.0  # 0 has the effect of the setting exploration="off"
     source: Mapping[str, Any] | None = None  # what `load_task` needs to make this task again
     fingerprint: str = ""  # changes with the task's data
     system: str = ""  # the system message, if the task was given one
+    example_turns: Sequence[Message] = ()  # questions and replies that come before each question
     example_problem: str = ""  # text that `read_problems` accepts; empty if it accepts none
 
     @property

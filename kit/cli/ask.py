@@ -98,8 +98,8 @@ def _answer(
         try:
             if prompt is None:
                 raise KitError("The prompt is empty.")
-            ids = policy.chat.prompt(Query(with_system(prompt, policy.system)))
-            policy.check_length(ids, policy.max_new_tokens)
+            query = Query(with_system(prompt, policy.system, policy.example_turns))
+            policy.check_length(policy.chat.prompt(query), policy.max_new_tokens)
             fitting[number] = prompt
         except KitError as error:
             skipped[number] = error

@@ -8,7 +8,7 @@ is the Clopper-Pearson interval, and a paired gain is shown when the exact sign 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import TypedDict
 
@@ -27,16 +27,20 @@ class Interval(TypedDict):
     high: float | None
 
 
-def interval(scores: Sequence[float]) -> Interval:
-    """Return the mean of a policy's scores, with its interval."""
+def interval(scores: Sequence[float], possible: Iterable[float] = ()) -> Interval:
+    """Return the mean of a policy's scores, with its interval.
+
+    Scores that are all alike show no range, so they take that of others known to be `possible`.
+    """
     from scipy.special import betaincinv
 
-    if set(scores) <= {0, 1}:
+    seen = {*scores} if len({*scores}) > 1 else {*scores, *possible}
+    if seen <= {0, 1}:
         passed, failed = sum(scores), len(scores) - sum(scores)
         low = float(betaincinv(passed, failed + 1, _TAIL)) if passed else 0.0
         high = float(betaincinv(passed + 1, failed, 1 - _TAIL)) if failed else 1.0
         return {"mean": fmean(scores), "low": low, "high": high}
-    worst, best = min(scores), max(scores)
+    worst, best = min(seen), max(seen)
     if worst == best:
         worst, best = min(worst, 0), max(best, 1)
     return _between(scores, worst, best, known_range=False)

@@ -176,7 +176,7 @@ def measure(
         marks=marks if marks != scores else (),
         passes=passes if n > 1 and samples_whole_episodes(task) else (),
         task_score=_task_score(scoring, episodes),
-        confusions=confusions(task.labels, failures) or (),
+        confusions=confusions(task.answer_labels, failures) or (),
     )
 
 

@@ -11,7 +11,13 @@ from kit.evaluation import behaviour
 from kit.evaluation.measure import Plan, measure, plan_of, samples_whole_episodes
 from kit.evaluation.named import recorded_rewards
 from kit.evaluation.replays import IN_FULL, Replay, replay_of
-from kit.evaluation.results import Comparison, Evaluation, read_policies, saved_results
+from kit.evaluation.results import (
+    Comparison,
+    Evaluation,
+    read_policies,
+    saved_results,
+    side_by_side,
+)
 from kit.evaluation.scoring import Scoring
 from kit.progress import FractionalBar
 from kit.runs import stages
@@ -140,7 +146,8 @@ def _name_missing_rewards(run: Run, scoring: Scoring) -> None:
 
 
 def _summary(results: Mapping[str, Evaluation]) -> dict[str, Any]:
-    ordered = {name: results[name] for name in (*stages.STAGES, *results) if name in results}
+    names = [name for name in (*stages.STAGES, *results) if name in results]
+    ordered = side_by_side({name: results[name] for name in names})
     return {
         "policies": {name: result.to_json() for name, result in ordered.items()},
         "best_of": {name: r.best_of.to_json() for name, r in ordered.items() if r.best_of},

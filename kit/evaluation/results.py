@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import comb
 from statistics import fmean
@@ -38,14 +38,19 @@ class Evaluation:
     passes: Sequence[int] = ()  # how many of each problem's `n` samples earned a full mark
     task_score: Mapping[str, float] = field(default_factory=dict)  # if rewards took its place
     confusions: Sequence[Mapping[str, Any]] = ()
-    # These three are saved apart from the rest.
+    # These are saved apart from the rest, or not at all.
     best_of: Evaluation | None = None
     episodes: Sequence[Mapping[str, Any]] = field(default=(), compare=False)
     aids: Sequence[str] = field(default=(), compare=False)
+    possible: Collection[float] = field(default=(), compare=False)  # the scores of other policies
 
     @property
     def mean(self) -> float:
         return fmean(self.scores)
+
+    @property
+    def interval(self) -> Interval:
+        return interval(self.scores, self.possible)
 
     @property
     def pass_at_k(self) -> dict[int, float]:
@@ -62,11 +67,11 @@ class Evaluation:
         }
 
     def to_json(self) -> dict[str, Any]:
-        apart = ("best_of", "episodes", "aids")
+        apart = ("best_of", "episodes", "aids", "possible")
         kept = {key: value for key, value in vars(self).items() if key not in apart and value != ()}
         if self.passes:
             kept["pass_at_k"] = {str(k): chance for k, chance in self.pass_at_k.items()}
-        return {**interval(self.scores), **kept, "scores": list(self.scores)}
+        return {**self.interval, **kept, "scores": list(self.scores)}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any], best_of: Evaluation | None = None) -> Evaluation:
@@ -74,12 +79,11 @@ class Evaluation:
         return cls(**known, best_of=best_of)
 
     def __repr__(self) -> str:
-        mean = with_interval(interval(self.scores))
-        text = f"{self.score_name} {mean} on {len(self.scores)} problems"
+        text = f"{self.score_name} {with_interval(self.interval)} on {len(self.scores)} problems"
         if self.valid_rate is not None:
             text += f"; {self.valid_rate:.0%} of replies valid"
         if best := self.best_of:
-            text += f"; best of {best.n}: {with_interval(interval(best.scores))}"
+            text += f"; best of {best.n}: {with_interval(best.interval)}"
         return text
 
 
@@ -160,7 +164,7 @@ class Comparison:
                 rows.append(
                     [
                         name if result.n == 1 else f"{name}, best of {result.n}",
-                        with_interval(interval(result.scores)),
+                        with_interval(result.interval),
                         "".join(f"{mean:+.3f}" for mean in result.task_score.values()),
                         "" if result.valid_rate is None else f"{result.valid_rate:.0%}",
                         ", ".join(f"{verb} {share:.0%}" for verb, share in verbs),
@@ -230,10 +234,23 @@ class Comparison:
         return printable(render("evaluation/templates/comparison.html", blocks=self._blocks()))
 
 
+def side_by_side(results: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
+    """Tell results on the same problems which scores are possible there."""
+    possible = {score for result in results.values() for score in result.scores}
+    return {
+        name: replace(
+            result,
+            possible=possible,
+            best_of=result.best_of and replace(result.best_of, possible=possible),
+        )
+        for name, result in results.items()
+    }
+
+
 def read_policies(saved: Mapping[str, Any]) -> dict[str, Evaluation]:
     best = {name: Evaluation.from_json(entry) for name, entry in saved.get("best_of", {}).items()}
     policies = saved.get("policies", {})
-    return {name: Evaluation.from_json(entry, best.get(name)) for name, entry in policies.items()}
+    return side_by_side({k: Evaluation.from_json(v, best.get(k)) for k, v in policies.items()})
 
 
 def _kept(run: Run) -> list[str]:
@@ -275,6 +292,7 @@ def compare(
     if len({result.problems for result in policies.values()}) > 1:
         raise KitError(
             f"{', '.join(policies)} weren't all evaluated on the same problems, so they can't be "
-            "paired. Evaluate each with the same task, rewards and settings."
+            "paired. Evaluate each with the same task, rewards and settings. A run on a table "
+            "plans its own `eval_episodes` and `max_new_tokens`, unless you give them."
         )
-    return Comparison(policies)
+    return Comparison(side_by_side(policies))

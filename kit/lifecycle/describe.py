@@ -52,6 +52,7 @@ def describe(
             source=TaskSource(**task.source) if task.source else None,
             fingerprint=str(task.fingerprint),
             system=task.system,
+            example_turns=list(task.example_turns),
             max_new_tokens=task.max_new_tokens,
             columns=_columns(task),
             tools=list(task.toolbox.functions) if isinstance(task, ToolTask) else [],

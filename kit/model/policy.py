@@ -80,6 +80,7 @@ class LoraPolicy:
         self.loaded, self.engine, self.budget = loaded, engine, budget
         self._last_turn: Work | None = None  # the KV cache that a conversation goes on from
         self.system, self.max_new_tokens = "", 64  # the defaults of a call
+        self.example_turns: Sequence[Message] = ()  # they come before a prompt that is text
         self._tools: Sequence[str] = ()  # those that a call is expected to bring
 
     def __repr__(self) -> str:
@@ -89,9 +90,10 @@ class LoraPolicy:
         return f"{how.name} with {lora} ({how.backend}, {how.precision}{bits}, {self.engine.name})"
 
     def follow(self, run: Run) -> None:
-        """Answer calls with a run's system prompt and reply limit from now on."""
+        """Answer calls with a run's system prompt, examples and reply limit from now on."""
         saved = run.record
         self.system, self._tools = saved.task.system or "", saved.task.tools
+        self.example_turns = saved.task.example_turns
         self.max_new_tokens = saved.config.max_new_tokens or saved.task.max_new_tokens or 64
 
     def __call__(
@@ -137,8 +139,8 @@ class LoraPolicy:
             raise KitError("max_new_tokens must be at least 1, and temperature at least 0.")
         system, seed = self.system if system is None else system, torch.Generator().seed()
         queries = [
-            Query(with_system(_checked(prompt, number), system), seed_of(seed, number))
-            for number, prompt in enumerate(prompts, 1)
+            Query(with_system(_checked(prompt, n), system, self.example_turns), seed_of(seed, n))
+            for n, prompt in enumerate(prompts, 1)
         ]
         with FractionalBar(desc="Answering", total=len(queries), unit="prompt", delay=3) as bar:
             sampling = Sampling(limit, temperature, progress=bar.advance)

@@ -12,7 +12,7 @@ from typing import Any
 from kit.config import FREE_TO_CHANGE
 from kit.diagnosis.report import doctor
 from kit.evaluation.aids import aids_of
-from kit.evaluation.intervals import Interval, interval, verdict
+from kit.evaluation.intervals import Interval, verdict
 from kit.evaluation.replays import IN_FULL
 from kit.evaluation.results import Comparison, read_policies
 from kit.publishing.formatting import render
@@ -160,11 +160,11 @@ def facts_of(run: Run) -> Facts:
     policies = read_policies(evaluated)
     stages = [name for name in STAGES if name in policies]
     results = [
-        Result(name, STAGES.get(name, f"{name} (baseline)"), **interval(policies[name].scores))
+        Result(name, STAGES.get(name, f"{name} (baseline)"), **policies[name].interval)
         for name in dict.fromkeys([*stages, *policies])
     ]
     results += [
-        Result(f"best of {name}", f"{STAGES[name]}, best of {best.n}", **interval(best.scores))
+        Result(f"best of {name}", f"{STAGES[name]}, best of {best.n}", **best.interval)
         for name in stages
         if (best := policies[name].best_of)
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,7 @@ class TaskRecord(_Part):
     fingerprint: str = ""  # of the task's data
     fingerprint_has_code: bool = False  # as it did in format 1, for a user's own environment
     system: str | None = ""
+    example_turns: list[dict[str, Any]] = []
     max_new_tokens: int = 0
     columns: dict[str, Any] = {}  # for a table, the fields of the ColumnMap that it was read with
     tools: list[str] = []  # the names of the functions that the model could call
@@ -206,8 +208,16 @@ def parse(saved: Any, where: object) -> RunRecord:
 
 def read(folder: Path) -> RunRecord | None:
     """Return a folder's record, or None if no run has started there."""
-    saved = read_json(folder / FILE)
-    return parse(saved, folder) if saved else None
+    if not (saved := read_json(folder / FILE)):
+        return None
+    found = parse(saved, folder)
+    if saved["format"] < 3 and found.all_levels:
+        # Another part of a mixture may have more levels, and then the evaluation lists them.
+        evaluated = read_json(folder / "eval.json") or {}
+        levels = max(found.all_levels, len(evaluated.get("levels", ())))
+        config = replace(found.config, levels=levels)
+        return found.model_copy(update={"config": config, "all_levels": levels})
+    return found
 
 
 def write(folder: Path, record: RunRecord) -> None:

@@ -38,7 +38,7 @@ class Question:
     problem: Problem
 
     def prompt(self) -> list[Message]:
-        return with_system(self.problem.data["prompt"], self.task.system)
+        return with_system(self.problem.data["prompt"], self.task.system, self.task.example_turns)
 
     def step(self, reply: str) -> Step:
         return Step(done=True)

@@ -7,8 +7,8 @@ import random
 from dataclasses import dataclass
 
 from kit.rewards import sql_result
-from kit.tasks.questions import Question, QuestionTask, owns
-from kit.types import Message, Problem, Reward, seed_of
+from kit.tasks.questions import QuestionTask, owns
+from kit.types import Problem, Reward, seed_of
 
 # Without examples, a small model explains at length and is never right. They are the same in every
 # prompt, so a step computes them once, and their tables are in no problem.
@@ -86,14 +86,6 @@ class _Clause:
     sql: str
 
 
-class _Question(Question):
-    def prompt(self) -> list[Message]:
-        *opening, question = super().prompt()
-        for words, query in _EXAMPLES.items():
-            opening += [{"role": "user", "content": words}, {"role": "assistant", "content": query}]
-        return [*opening, question]
-
-
 class SqlTask(QuestionTask):
     """Write a query that filters a table, and sorts, sums or groups it.
 
@@ -103,6 +95,11 @@ class SqlTask(QuestionTask):
     name = "sql"
     max_new_tokens = 48
     rewards = (Reward(sql_result()),)
+    example_turns = tuple(
+        {"role": role, "content": text}
+        for words, query in _EXAMPLES.items()
+        for role, text in (("user", words), ("assistant", query))
+    )
 
     def __init__(self, system: str = "Reply with one SQL query.") -> None:
         self.system = system
@@ -113,9 +110,6 @@ class SqlTask(QuestionTask):
             data = _generate(rng)
             if owns(split, data["answer"]):  # by the query, so that no rewording crosses splits
                 return Problem(split, level, index, data)
-
-    def start(self, problem: Problem) -> Question:
-        return _Question(self, problem)
 
     def introduction(self, levels: int) -> str:
         return (

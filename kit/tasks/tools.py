@@ -29,6 +29,10 @@ from kit.types import (
 
 _TRANSCRIPTS = ("messages", "conversations", "transcript", "completion")
 _CALL_TOKENS = 128  # room for a call, in a task whose answers are short
+_UNCHANGED = (
+    *("name", "levels", "rewards", "replaced_rewards", "score_name", "exploration"),
+    *("answer_labels", "example_turns", "guessed_max_new_tokens"),
+)
 
 
 @dataclass
@@ -77,9 +81,8 @@ class ToolTask(Task):
                 "tools in its environment's `step`."
             )
         self.task, self.toolbox = task, toolbox
-        for name in ("name", "levels", "rewards", "replaced_rewards", "score_name", "labels"):
+        for name in _UNCHANGED:
             setattr(self, name, getattr(task, name))
-        self.guessed_max_new_tokens = task.guessed_max_new_tokens
         self.max_turns = toolbox.iterations + 1
         least = 0 if isinstance(task, DatasetTask) else _CALL_TOKENS  # data has its own option
         self.max_new_tokens = max(task.max_new_tokens, least)

@@ -50,6 +50,16 @@ def test_a_question_is_prompted_as_in_training(command, trained):
     assert json.loads(command("ask", run, body(question), "--json")[1]) == {"reply": reply}
 
 
+def test_a_tasks_examples_come_before_the_question(command, trained, tmp_path, monkeypatch):
+    task, run = kit.load_task("sql"), kit.Run(tmp_path / "sql", schedule="smoke")
+    kit.plan(trained[1], task, run)
+    trained[1].follow(kit.Run(trained[0]))  # as the other tests expect it
+    asked, problem = [], task.problem("test", 0, 0)
+    monkeypatch.setattr(LoraPolicy, "sample", lambda _, q, *__: asked.extend(q) or [[Reply("")]])
+    assert command("ask", run.path, problem.data["prompt"], "--stage", "base")[0] == 0
+    assert asked[0].messages == task.start(problem).prompt() and len(asked[0].messages) == 10
+
+
 def test_every_row_and_column_is_kept(command, trained, tmp_path):
     run, _, held_out = trained
     question, reply = next(iter(held_out.items()))
@@ -66,12 +76,12 @@ def test_every_row_and_column_is_kept(command, trained, tmp_path):
 
 
 def test_formulas_stay_text(command, trained, tmp_path, monkeypatch):
-    texts = ["=1+1", "+1", "-1", "@SUM(A1)", "\tx", " =A1", 'a "b",\nc']
+    texts = ["=1+1", "+1+1", "-2+3", "@SUM(A1)", "\tx", " =A1", "-1", 'a "b",\nc']
     monkeypatch.setattr(LoraPolicy, "answer", lambda *_, **__: [Reply(text) for text in texts])
     (tmp_path / "new.jsonl").write_text('{"ticket": "=A1"}\n' * len(texts))
     arguments = ["--file", "new.jsonl", "--out", "out.csv", "--prompt", "ticket"]
     assert command("ask", trained[0], *arguments)[0] == 0
-    expected = [f"'{text}" for text in texts[:-1]] + texts[-1:]
+    expected = [f"'{text}" for text in texts[:-2]] + texts[-2:]
     assert rows_of("out.csv")[1:] == [["'=A1", text] for text in expected]
 
 

@@ -20,7 +20,7 @@ from kit.types import KitError, Scripted
 SAVED = Path(__file__).parents[1] / "runs" / "saved"
 LABELS = ("card", "cash", "fees")
 TASK = kit.load_task([{"question": f"Ticket {n}", "answer": LABELS[n % 3]} for n in range(150)])
-TASK.labels = LABELS
+TASK.answer_labels = LABELS
 ANSWERS = [problem.data["answer"] for problem in plan_of(TASK, Config()).problems(TASK)]
 
 
@@ -92,6 +92,21 @@ def test_a_model_that_scores_nothing_on_a_graded_task_gets_no_percentages():
     nothing = Evaluation([0, 0])
     comparison = kit.compare(base=nothing, grpo=nothing, search=Evaluation([0.2, 0.3]))
     assert "from 0.000 before training to 0.000" in comparison.conclusion
+
+
+def test_scores_that_are_all_zero_take_their_range_from_the_other_policies():
+    def high(other):
+        comparison = kit.compare(base=Evaluation([0] * 8), search=Evaluation(other * 4))
+        return comparison.policies["base"].interval["high"]
+
+    assert high([0, 1]) == pytest.approx(1 - 0.025 ** (1 / 8))
+    assert high([0.1, 0.2]) == pytest.approx(0.2 * high([0, 1]), rel=0.05)
+
+
+def test_a_task_may_have_an_attribute_of_its_own_called_labels():
+    task = kit.load_task("layout")
+    task.labels = None
+    assert kit.evaluate(task.baselines()["nothing"], task).mean == 0
 
 
 def test_every_aid_is_named():

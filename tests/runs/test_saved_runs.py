@@ -55,6 +55,14 @@ def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path
     assert checkpoints.state_of(stages.weights_of(run.path, "grpo"))["step"] == 3
 
 
+def test_a_saved_mixture_keeps_the_levels_of_a_part_that_has_more_than_layout(tmp_path):
+    saved = kit.Run(SAVED / "format-1/data").info
+    saved["task"]["name"], saved["config"]["levels"] = "layout+maze", 0
+    write_json(tmp_path / "run.json", saved)
+    write_json(tmp_path / "eval.json", {"levels": list(range(7))})
+    assert kit.Run(tmp_path).config.levels == kit.Run(tmp_path, levels=0).config.levels == 7
+
+
 @pytest.mark.parametrize("settings", [{}, {"levels": 0}])
 def test_a_saved_layout_run_on_all_levels_keeps_to_its_four(settings, tmp_path):
     saved = kit.Run(SAVED / "format-1/data").info

@@ -47,7 +47,7 @@ def test_the_kind_of_answer_is_recognised(rows, kind):
 def test_labels_are_found_by_name_or_by_their_values(prompt, column):
     task = kit.load_task(table(team, column, prompt, id=str))
     assert str(task.column_map) == f"Prompt: {prompt}. Answer: {column}."
-    assert sorted(task.labels) == sorted(TEAMS)
+    assert sorted(task.answer_labels) == sorted(TEAMS)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_labels_are_found_by_name_or_by_their_values(prompt, column):
 )
 def test_a_column_that_may_only_describe_the_rows_is_no_answer(rows):
     with pytest.warns(UserWarning, match="No answers were found"):
-        assert not kit.load_task(rows).labels
+        assert not kit.load_task(rows).answer_labels
 
 
 def test_a_worked_solution_beside_the_answer_is_shown_only_if_it_agrees():

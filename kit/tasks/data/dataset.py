@@ -173,8 +173,8 @@ class DatasetTask(QuestionTask):
             1024, max(128, lengths[len(lengths) * 19 // 20] // 2)
         )
         self.guessed_max_new_tokens = 0 if max_new_tokens else self.max_new_tokens
-        self.labels = labels_in(answers)
-        self.demonstrates = kind_of(self.splits["train"], self.labels, self.column_map.answer)
+        self.answer_labels = labels = labels_in(answers)
+        self.demonstrates = kind_of(self.splits["train"], labels, self.column_map.answer)
         content = json.dumps([system, accuracy, self.splits], sort_keys=True)
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:16]
         for doubt in doubts:

@@ -118,11 +118,10 @@ def check_destination(out: Path, inputs: Sequence[Path]) -> None:
     spare_of(out).unlink()
 
 
-def _as_text(value: Any, keep_number: bool = True) -> str:
+def _as_text(value: Any) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     text = cell_text(value)
-    is_safe = not _FORMULA.match(text) or (keep_number and _NUMBER.fullmatch(text))
-    return text if is_safe else f"'{text}"
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def write_replies(out: Path, rows: Sequence[Record], replies: Sequence[str]) -> str:
@@ -134,8 +133,7 @@ def write_replies(out: Path, rows: Sequence[Record], replies: Sequence[str]) -> 
     writer = csv.writer(text, delimiter=_SEPARATORS[out.suffix.lower()])
     writer.writerow([*map(_as_text, columns), added])
     for row, reply in zip(rows, replies, strict=True):
-        cells = [_as_text(row.get(column)) for column in columns]
-        writer.writerow([*cells, _as_text(reply, keep_number=False)])
+        writer.writerow(map(_as_text, [*map(row.get, columns), reply]))
     write_bytes(spare_of(out), text.getvalue().encode(errors="replace"))
     with saving(out):
         spare_of(out).replace(out)

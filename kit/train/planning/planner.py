@@ -156,7 +156,7 @@ class Planner:
 
     def _limit_for_demonstrations(self) -> int:
         lengths = [len(turn.reply.ids) for group in self.shown for turn in group[0].turns]
-        lengths += [len(self.policy.chat.encode(label)) + 1 for label in self.task.labels]
+        lengths += [len(self.policy.chat.encode(label)) + 1 for label in self.task.answer_labels]
         return self._limit((1 if self.task.demonstrates == "labels" else 1.25) * max(lengths) + 2)
 
     def _survey(self) -> Survey:
