@@ -97,9 +97,8 @@ def test_a_launch_is_the_full_schedule_on_a_gpu_with_the_token_only_a_secret(hub
     assert spec["flavor"] == "l4x1"
     assert spec["timeoutSeconds"] > 1800
     assert set(bundle.requirements()) - set(spec["command"]) <= {"cloudpickle>=3.0"}  # made exact
-    assert json.loads(files["job.json"])["config"] == vars(
-        configure(schedule="full", mirror="tester/run")
-    )
+    sent = json.loads(files["job.json"])["config"]
+    assert configure(**sent) == configure(schedule="full", mirror="tester/run")
 
 
 def test_a_repeated_launch_pays_once_and_another_may_not_share_the_repo(hub, unrehearsed):
@@ -120,6 +119,29 @@ def test_a_launch_whose_answer_is_lost_is_not_sent_twice(hub, unrehearsed):
         launch()
     launch()
     assert len(hub.jobs) == 1
+
+
+@pytest.mark.parametrize("task", ["guess", "layout"])
+def test_the_same_launch_resumes_a_run_of_an_older_release(hub, account, unrehearsed, task):
+    config = vars(configure(schedule="full"))
+    info = {"format": 2, "config": config, "model": {"name": MODEL}, "task": {"name": task}}
+    account.api.create_repo("run", private=True)
+    for name, value in {"run.json": info, "checkpoints/step-000020/complete.json": {}}.items():
+        data = json.dumps(value).encode()
+        account.api.upload_file(path_or_fileobj=data, path_in_repo=name, repo_id="tester/run")
+    with pytest.raises(KitError, match=r"differently: exploration was '\w+' and is now '\w+'\."):
+        launch(exploration="on" if task == "guess" else "off")
+    launch()
+    job = json.loads(unzipped(hub.files("tester/run")[archive.NAME])["job.json"])
+    assert "exploration" not in job["config"]
+
+
+def test_the_time_out_allows_for_the_groups_that_exploration_retries():
+    on, off = (
+        cost.minutes_for(configure(exploration=rule), kit.Task(), 500, "a/b-1B", cost.LISTED[1])
+        for rule in ("on", "off")
+    )
+    assert on > off
 
 
 def test_a_mirrored_run_with_teachers_or_another_model_is_named_before_launch(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from huggingface_hub import JobInfo
@@ -123,7 +124,9 @@ def _check_resumable(saved: RunRecord, planned: Plan) -> None:
             "kit.grpo or `python -m kit train`, name another repo, or pass "
             'on_change="continue" (--on-change) to go on without them.'
         )
-    if changed := changes.of_settings(saved.config, planned.config):
+    wanted = replace(saved.config, **planned.settings)
+    wanted = replace(wanted, levels=wanted.levels or saved.all_levels)
+    if changed := changes.of_settings(saved.config, wanted):
         raise KitError(
             f"{run} was started differently: {'; '.join(changed)}. "
             'Name another repo, or pass on_change="continue" or "restart" (--on-change).'

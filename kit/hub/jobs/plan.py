@@ -39,6 +39,7 @@ class Plan:
     model: str
     rewards: Sequence[str]
     config: Config
+    settings: Mapping[str, Any]  # the part of `config` that replaces a resumed run's own
     on_change: str
     flavor: cost.Flavor
     minutes: int
@@ -99,7 +100,10 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     needed = Dependencies([*bundle.requirements(), pickler, *reporter, *options.packages])
     for file in options.files:
         needed.add_path(file)
-    job = {"config": asdict(config), "loading": {"model": model, **options.loading()}}
+    settings = asdict(config)
+    if "exploration" not in given:  # a task, or an older release, may have turned it off in the run
+        del settings["exploration"]
+    job = {"config": settings, "loading": {"model": model, **options.loading()}}
     packed = archive.pack(
         {**job, "on_change": options.on_change}, task, recipe, chosen, needed, secrets
     )
@@ -111,6 +115,7 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         model=model,
         rewards=[reward.name for reward in rewards],
         config=config,
+        settings=settings,
         on_change=options.on_change,
         flavor=flavor,
         minutes=math.ceil(options.hours * 60) if options.hours else minutes,
