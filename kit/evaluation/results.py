@@ -11,8 +11,9 @@ from typing import Any
 
 from kit.evaluation.aids import aids_of
 from kit.evaluation.changes import Changes, changes_between
-from kit.evaluation.conclusion import conclusion
+from kit.evaluation.conclusion import conclusion, grpo_part
 from kit.evaluation.intervals import Interval, interval, paired_interval, verdict
+from kit.evaluation.scale import scale_of
 from kit.evaluation.text import Table, aligned, printable, with_interval
 from kit.runs.checkpoints import state_of
 from kit.runs.folder import Run, existing
@@ -136,9 +137,10 @@ class Comparison:
 
     @property
     def conclusion(self) -> str:
-        """What the result of a run means, in one sentence."""
-        name = next(iter(self.policies.values())).score_name
-        return conclusion(name, {stage: each.scores for stage, each in self.policies.items()})
+        """Whether training helped, and what GRPO added to the warm start."""
+        scores = {name: result.scores for name, result in self.policies.items()}
+        scale = scale_of(next(iter(self.policies.values())).score_name, scores)
+        return f"{conclusion(scale, scores)} {grpo_part(scores)}".strip()
 
     def changes(
         self, before: str | None = None, after: str | None = None, limit: int | None = 10

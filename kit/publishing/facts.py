@@ -12,11 +12,12 @@ from typing import Any
 from kit.config import FREE_TO_CHANGE
 from kit.diagnosis.report import doctor
 from kit.evaluation.aids import aids_of
+from kit.evaluation.conclusion import conclusion, grpo_part
 from kit.evaluation.intervals import Interval, verdict
 from kit.evaluation.replays import IN_FULL
 from kit.evaluation.results import Comparison, read_policies
+from kit.evaluation.scale import Scale, scale_of
 from kit.publishing.formatting import render
-from kit.publishing.scale import Scale, scale_of
 from kit.runs.checkpoints import STATE
 from kit.runs.files import read_json
 from kit.runs.folder import Run
@@ -51,6 +52,8 @@ class Facts:
     model_on_hub: bool
     task: Task | None  # only a built-in task, since a user's own data and code stay private
     scale: Scale
+    conclusion: str
+    grpo_part: str
     scores: list[float]  # of the last stage, on every held-out problem
     gains: list[float]  # from the first stage to the last, on each of those problems
     task_scores: list[Mapping[str, float]]  # by stage, if the rewards replaced the task's own score
@@ -118,9 +121,8 @@ class Facts:
         """Return the answer that a saved episode's problem expects, or "" if it isn't known."""
         answer = episode.get("answer")
         if answer is None and self.task:
-            answer = self.task.problem("test", episode["level"], episode["index"]).data.get(
-                "answer"
-            )
+            problem = self.task.problem("test", episode["level"], episode["index"])
+            answer = problem.data.get("answer")
         return "" if answer is None else str(answer)
 
     @property
@@ -168,7 +170,11 @@ def facts_of(run: Run) -> Facts:
         for name in stages
         if (best := policies[name].best_of)
     ]
-    scores = [[float(score) for score in policies[name].scores] for name in stages] or [[]]
+    by_policy = {name: list(map(float, result.scores)) for name, result in policies.items()}
+    scale = scale_of(evaluated.get("score", "score"), by_policy)
+    scores = [by_policy[name] for name in stages] or [[]]
+    # Loading a task that has tools would import the user's files.
+    is_built_in = source and source.source in BUILT_IN and not record.task.tools
     rows = [row for row in run.metrics() if row.get("stage") == "grpo"]
     steps = max((row["step"] for row in rows), default=0)
     diagnosis = doctor(run.path) if rows else None
@@ -176,8 +182,10 @@ def facts_of(run: Run) -> Facts:
     return Facts(
         record=record,
         model_on_hub=_is_hub_name(run.record.model.name),
-        task=reload_task(source.model_dump()) if source and source.source in BUILT_IN else None,
-        scale=scale_of(evaluated.get("score", "score"), policies),
+        task=reload_task(source.model_dump()) if source and is_built_in else None,
+        scale=scale,
+        conclusion=conclusion(scale, by_policy),
+        grpo_part=grpo_part(by_policy),
         scores=scores[-1],
         gains=[new - old for old, new in zip(scores[0], scores[-1], strict=True) if stages[1:]],
         task_scores=[own for name in stages if (own := policies[name].task_score)],

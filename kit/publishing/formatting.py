@@ -7,25 +7,13 @@ import re
 from collections.abc import Callable, Iterable
 
 from kit import templating
+from kit.evaluation.scale import number
 
 
 def render(template: str, /, **values: object) -> str:
-    """Fill in a template from publishing/templates, which may call the functions below."""
+    """Fill in a template from publishing/templates, which may call the functions named here."""
     helpers = {"number": number, "md": escape_markdown, "fenced": fenced}
     return templating.render(f"publishing/templates/{template}", **helpers, **values)
-
-
-def number(value: float | str | None, sign: str = "") -> str:
-    value = math.nan if value is None else float(value)
-    return f"{value:{sign}.3f}".replace("-", "−") if math.isfinite(value) else "n/a"
-
-
-def percent(share: float) -> str:
-    """Keep a decimal place where rounding would turn "nearly" into none or all."""
-    if not math.isfinite(share):
-        return "n/a"
-    places = 1 if round(100 * share) in (0, 100) and round(share, 3) not in (0, 1) else 0
-    return f"{share:z.{places}%}".replace("-", "−")
 
 
 def axis(values: Iterable[float | None]) -> Callable[[float], float]:

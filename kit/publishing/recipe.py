@@ -12,7 +12,7 @@ from kit.publishing.facts import Facts
 from kit.publishing.formatting import render
 from kit.runs.record import RewardRecord
 
-_PRIVATE_SETTINGS = ("mirror", "mirror_private", "report_to")
+_LEFT_OUT = ("schedule", "mirror", "mirror_private", "report_to")
 _TITLE = (
     "# Reproduce the run\n\nThe last cell has the run's own task, rewards and settings. If it "
     "names a data file, upload that first. Then choose Run all."
@@ -25,12 +25,13 @@ def recipe_of(facts: Facts, reward_code: bool = False) -> str:
     Where a part isn't published, the recipe stops and asks for it. It never trains on another.
     """
     record = facts.record
-    usual = asdict(configure(schedule=record.config.schedule))
-    planned = record.plan.settings if record.plan else ()
-    settings: dict[str, Any] = {"schedule": record.config.schedule} | {
+    # `auto` would plan anew on the reader's machine, and `smoke` has the same defaults.
+    schedule = "smoke" if record.config.schedule == "auto" else record.config.schedule
+    usual = asdict(configure(schedule=schedule))
+    settings: dict[str, Any] = {
         name: value
         for name, value in asdict(record.config).items()
-        if name not in _PRIVATE_SETTINGS and (value != usual[name] or name in planned)
+        if name not in _LEFT_OUT and value != usual[name]
     }
     settings.get("trl", {}).pop("run_name", None)  # it needs `report_to`, which is left out
     rewards = [_as_published(reward, reward_code) for reward in record.rewards]
@@ -52,7 +53,7 @@ def recipe_of(facts: Facts, reward_code: bool = False) -> str:
         missing=missing,
         adjusted=adjusted,
         loading=facts.loading,
-        settings=settings,
+        settings={"schedule": schedule} | settings,
         arguments=_arguments,
     ).strip()
 

@@ -88,10 +88,10 @@ def test_the_other_baselines_shares_stand_beside_the_models():
     assert "rule 80%, weak 20%" in repr(comparison)
 
 
-def test_a_model_that_scores_nothing_on_a_graded_task_gets_no_percentages():
+def test_a_model_that_scores_nothing_on_a_graded_task_is_not_taken_for_pass_or_fail():
     nothing = Evaluation([0, 0])
     comparison = kit.compare(base=nothing, grpo=nothing, search=Evaluation([0.2, 0.3]))
-    assert "from 0.000 before training to 0.000" in comparison.conclusion
+    assert "stayed at 0% of what the best scripted rule gets" in comparison.conclusion
 
 
 def test_scores_that_are_all_zero_take_their_range_from_the_other_policies():

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import kit
@@ -13,18 +15,18 @@ def compared(**right):
 @pytest.mark.parametrize(
     ("right", "said"),
     [
-        ({"base": 4, "grpo": 36}, "from 10% before training to 90% after GRPO, a gain that"),
-        ({"base": 36, "sft": 4}, "to 10% after the warm start, a loss that"),
-        ({"base": 20, "grpo": 21}, "doesn't show that the model got better or worse."),
-        ({"base": 0, "sft": 8, "grpo": 36}, "GRPO itself improved on the warm start's 20%."),
-        ({"base": 0, "sft": 36, "grpo": 36}, "isn't shown to have changed the warm start's 90%."),
-        ({"base": 0, "sft": 40, "grpo": 20}, "GRPO itself fell below the warm start's 100%."),
+        ({"base": 4, "grpo": 36}, "^Training helped: .* rose from 10% to 90%.$"),
+        ({"base": 36, "sft": 4}, "^Training made the model worse: .* fell from 90% to 10%.$"),
+        ({"base": 20, "grpo": 21}, "^It isn't clear .* a change that could be chance.$"),
+        ({"base": 0, "sft": 8, "grpo": 36}, "GRPO's gain over the warm start is larger"),
+        ({"base": 0, "sft": 36, "grpo": 36}, "^Training helped: .* GRPO added nothing"),
+        ({"base": 0, "sft": 40, "grpo": 20}, "GRPO did worse than the warm start.$"),
     ],
 )
 def test_a_comparison_opens_with_what_its_result_means(right, said):
     comparison = compared(**right)
-    assert said in comparison.conclusion
-    assert repr(comparison).startswith("On 40 held-out problems, the model's accuracy went from")
+    assert re.search(said, comparison.conclusion)
+    assert repr(comparison).startswith(comparison.conclusion)
 
 
 def test_one_stage_or_results_by_other_names_have_no_conclusion():

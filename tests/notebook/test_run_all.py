@@ -98,7 +98,7 @@ def test_the_quickstart_trains_and_shows_its_figures(run_all, tmp_path):
     assert "grpo - sft" in shown["compare"]["text/html"]
     assert shown["task"]["text/html"].count("image/svg+xml") == 3
     assert shown["pages"]["text/html"].count("image/svg+xml") >= 16
-    assert "quality gain went from" in shown["compare"]["text/plain"]
+    assert "never trained on, the model's quality gain" in shown["compare"]["text/plain"]
     assert shown["try"]["text/html"].count("image/svg+xml") == 4
     assert all(f"{stage}: " in shown["try"]["text/plain"] for stage in ("Base", "SFT", "GRPO"))
     assert (folder / "space/index.html").exists()
@@ -110,7 +110,7 @@ def test_a_table_is_planned_trained_asked_and_published(run_all, tmp_path):
     folder = tmp_path / "runs/my-table"
     assert "bike_shop.csv" in shown["table"]["text/html"]
     assert "true labels" in shown["plan"]["text/plain"]
-    assert "the model's accuracy went from" in shown["compare"]["text/plain"]
+    assert "never trained on, the model's accuracy" in shown["compare"]["text/plain"]
     assert "fixed" in shown["changes"]["text/plain"]
     assert "Problem: gameable" in shown["mistake"]["text/html"]
     assert "No problems found" in shown["rewards"]["text/html"]

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kit
+from kit.evaluation.scale import percent
 from kit.publishing.facts import facts_of
-from kit.publishing.formatting import percent, render
+from kit.publishing.formatting import render
 from kit.publishing.space.first_screen import example_of, first_screen
 from kit.publishing.space.replay import reply_of
 from kit.publishing.space.steps import remarks, scorecards

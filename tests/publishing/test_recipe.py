@@ -1,6 +1,7 @@
 """A Space's recipe trains on the run's own rewards and settings, or doesn't train at all."""
 
 import json
+from dataclasses import replace
 
 import nbformat
 import pytest
@@ -10,8 +11,10 @@ import kit
 from kit import api
 from kit.publishing.facts import facts_of
 from kit.publishing.recipe import recipe_of
+from kit.runs.record import FORMAT
 from kit.types import KitError
-from tests.hub.scripted_run import layout_run
+from tests.hub.scripted_run import layout_run, text_run
+from tests.runs.editing import update
 
 LIMIT = 5
 
@@ -57,7 +60,7 @@ def publish(run, tiny_model, tmp_path, monkeypatch):
 def test_the_recipe_trains_the_same_adapter(run, publish, tmp_path):
     exec(publish(reward_code=True), {})
     again = kit.Run(tmp_path / "runs/again")
-    assert again.config == run.config
+    assert again.config == replace(run.config, schedule="smoke")
     assert [row.get("reward") for row in again.metrics()] == [
         row.get("reward") for row in run.metrics()
     ]
@@ -83,3 +86,17 @@ def test_a_run_that_recorded_only_names_asks_the_reader_to_check_them(tmp_path):
     with pytest.raises(KitError, match="only its rewards' names"):
         exec(recipe, {})
     assert "kit.Reward(own['gain'], name='gain')" in recipe
+
+
+def test_the_recipe_adds_no_plan_and_no_warm_start_that_the_run_lacked(tmp_path):
+    run = kit.Run(text_run(tmp_path / "run"))
+    update(run, format=FORMAT, config={"schedule": "auto", "groups": 2})
+    recipe = recipe_of(facts_of(run))
+    assert "schedule='smoke',\n    groups=2,\n)" in recipe and "kit.warm_start" not in recipe
+
+
+def test_a_built_in_task_with_tools_is_published_without_the_tools_file(tmp_path):
+    run = kit.Run(text_run(tmp_path / "run"))
+    source = {"source": "lookup", "options": {"tools": ["/home/me/mine.py:find"]}}
+    update(run, task={"name": "lookup", "source": source, "tools": ["find"]})
+    assert "kit.load_task('lookup', tools=['mine.py:find'])" in recipe_of(facts_of(run))

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from gradio_client import Client
@@ -14,8 +15,9 @@ from huggingface_hub import SpaceCard
 from playwright.sync_api import expect
 
 import kit
-from kit.publishing.formatting import number
-from kit.types import KitError
+from kit import rollout
+from kit.evaluation.scale import number
+from kit.types import KitError, Sampling, Scripted
 from tests.hub.browser import PHONE, browser, overflows  # noqa: F401
 from tests.hub.scripted_run import HOSTILE
 from tests.publishing.test_model_export import reload_here, run  # noqa: F401
@@ -152,3 +154,20 @@ def test_for_a_users_own_task_the_app_answers_a_typed_prompt(run):
     for prompt, cause in [(" ", "Write a prompt"), ("é" * 5000, "Shorten it")]:
         with pytest.raises(Exception, match=cause):
             answer.fn("", prompt)
+
+
+def test_a_typed_question_gets_the_worked_examples_of_training(tmp_path):
+    from kit.publishing.space.app import interface
+
+    task, prompts = kit.load_task("sql"), []
+    settings = {"title": "", "first_screen": "", "task": task.source, "system": "", "example": ""}
+
+    def play(task, problem):
+        prompts.append(task.start(problem).prompt())
+        return rollout.play(Scripted(lambda env, rng: "SELECT 1"), task, [problem], Sampling())[0]
+
+    demo = interface(tmp_path, SimpleNamespace(settings=settings), play)
+    answer = next(handler for handler in demo.fns.values() if handler.api_name == "answer")
+    problem = task.problem("test", 0, 0)
+    assert answer.fn(task.system, problem.data["prompt"]) == "SELECT 1"
+    assert prompts == [task.start(problem).prompt()]

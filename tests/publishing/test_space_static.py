@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import kit
-from kit.publishing.formatting import escape_markdown, number
+from kit.evaluation.scale import number
+from kit.publishing.formatting import escape_markdown
 from kit.runs.files import write_json
 from kit.templating import data_address
 from tests.hub.browser import PHONE, browser, overflows  # noqa: F401

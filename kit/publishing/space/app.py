@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import html
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -95,7 +96,7 @@ def interface(folder: Path, generator: Generator, play: Play) -> Any:
         with gr.Tabs(elem_id="ask"):
             with gr.Tab("Try it"):
                 if isinstance(task, QuestionTask):
-                    _ask(settings, play)
+                    _ask(task, settings, play)
                 else:
                     _watch(task, min(settings["levels"] or task.levels, task.levels), play)
             with gr.Tab("Results"):
@@ -104,15 +105,15 @@ def interface(folder: Path, generator: Generator, play: Play) -> Any:
     return demo
 
 
-def _ask(settings: dict[str, Any], play: Play) -> None:
+def _ask(task: QuestionTask, settings: dict[str, Any], play: Play) -> None:
     @_showing_errors()
     def answer(system: str | None, prompt: str | None) -> str:
         system, prompt = system or "", prompt or ""
         if not 0 < len(prompt.strip()) <= _MOST_CHARACTERS - len(system):
             raise KitError(f"Write a prompt, of at most {_MOST_CHARACTERS:,} characters.")
-        task = QuestionTask()
-        task.system = system
-        return play(task, Problem("own", 0, 0, {"prompt": prompt})).turns[0].reply.text
+        asked = copy.copy(task)  # a task may put worked examples before each question
+        asked.system = system
+        return play(asked, Problem("own", 0, 0, {"prompt": prompt})).turns[0].reply.text
 
     system = gr.Textbox(settings["system"], label="System prompt")
     prompt = gr.Textbox(settings["example"], label="Prompt", lines=4)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
+from kit.evaluation.scale import number
 from kit.publishing.facts import Facts, score_of
-from kit.publishing.formatting import number
 from kit.publishing.space.steps import remarks, scorecards
 from kit.templating import data_address, shortened
 from kit.types import Scorecard

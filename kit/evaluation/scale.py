@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
-from kit.evaluation.results import Evaluation
-from kit.publishing.formatting import number, percent
 from kit.runs.stages import STAGES
+
+Scores = Mapping[str, Sequence[float]]  # each policy's score on each problem
 
 _PROPORTIONS = ("accuracy", "similarity")
 _LARGEST_SHARE = 1.5  # a baseline that the model has left far behind is no yardstick
+
+
+def number(value: float | str | None, sign: str = "") -> str:
+    value = math.nan if value is None else float(value)
+    return f"{value:{sign}.3f}".replace("-", "−") if math.isfinite(value) else "n/a"
+
+
+def percent(share: float) -> str:
+    """Keep a decimal place where rounding would turn "nearly" into none or all."""
+    if not math.isfinite(share):
+        return "n/a"
+    places = 1 if round(100 * share) in (0, 100) and round(share, 3) not in (0, 1) else 0
+    return f"{share:z.{places}%}".replace("-", "−")
 
 
 @dataclass(frozen=True)
@@ -37,12 +52,12 @@ class Scale:
         return "✓ scored 1" if score else "✗ scored 0"
 
 
-def scale_of(name: str, policies: Mapping[str, Evaluation]) -> Scale:
+def scale_of(name: str, scores: Scores) -> Scale:
     """Use percentages for a proportion, and otherwise shares of the best baseline's score."""
-    pass_or_fail = all(set(result.scores) <= {0, 1} for result in policies.values())
+    pass_or_fail = all(set(each) <= {0, 1} for each in scores.values())
     if pass_or_fail or name in _PROPORTIONS:
         return Scale(name, 1.0, pass_or_fail=pass_or_fail)
-    means = {policy: result.mean for policy, result in policies.items()}
+    means = {policy: fmean(each) for policy, each in scores.items()}
     best = max(
         (policy for policy in means if policy not in STAGES), key=means.__getitem__, default=""
     )
