@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from kit.rewards.scoring import as_rewards, score
 from kit.rollout import samples_of
 from kit.tasks.mixture import Mixture, parts_of
-from kit.types import Episode, KitError, Reward, Task
+from kit.types import Episode, KitError, Reward, Sample, Task
 
 FULL_MARK = 0.99
 
@@ -64,7 +65,7 @@ class Scoring:
         return f"reward ({' + '.join(terms)})"
 
     def grade(self, episodes: Sequence[Episode]) -> list[Grade]:
-        own = [None if self._is_replaced(e) else self.task.score(e) for e in episodes]
+        own = [None if self._is_replaced(e.problem.data) else self.task.score(e) for e in episodes]
         unscored = [episode for episode, value in zip(episodes, own, strict=True) if value is None]
         paid = iter(self.paid(unscored) if unscored else ())
         return [next(paid) if value is None else Grade(value, value) for value in own]
@@ -85,7 +86,15 @@ class Scoring:
         turns = [[next(each) for _ in some] for some in samples]
         return [Grade(sum(g.score for g in some), sum(g.mark for g in some)) for some in turns]
 
-    def _heaviest(self, values: dict[str, float | None]) -> float:
+    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool:
+        """Say whether a reply succeeded. Rewards that replace the task's own have the last word."""
+        solved = self.task.solved(sample, scores)
+        if not self._is_replaced(sample.columns):
+            return solved
+        mark = self._heaviest(scores)
+        return mark >= FULL_MARK or (solved and mark > 0)
+
+    def _heaviest(self, values: Mapping[str, float | None]) -> float:
         """Return what the heaviest reward that applies paid, or the mean of several that tie."""
         by_weight: dict[float, list[float]] = {}
         for reward in self.rewards:
@@ -94,6 +103,6 @@ class Scoring:
                 by_weight.setdefault(abs(reward.weight), []).append(signed)
         return fmean(by_weight[max(by_weight)]) if by_weight else 0.0
 
-    def _is_replaced(self, episode: Episode) -> bool:
-        part = episode.problem.data["task"] if isinstance(self.task, Mixture) else ""
+    def _is_replaced(self, columns: Mapping[str, Any]) -> bool:
+        part = columns["task"] if isinstance(self.task, Mixture) else ""
         return part in self._replaced

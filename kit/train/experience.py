@@ -10,6 +10,7 @@ from typing import Any
 
 from kit.config import Config
 from kit.curriculum import Curriculum, Outcome
+from kit.evaluation.scoring import Scoring
 from kit.rewards.scoring import score
 from kit.rollout import State, branch, pictures_of, samples_of, text_of
 from kit.train import ranks
@@ -75,15 +76,14 @@ class Experience:
         self, states: Sequence[State], episodes: Sequence[list[Episode]], **for_rewards: Any
     ) -> list[Group]:
         task, n = self.task, self.config.group_size
+        solved = Scoring(task, self.rewards).solved
 
         def scored(groups: Sequence[list[Episode]]) -> list[list[Scored]]:
             flat = [episode for group in groups for episode in group]
             samples = [samples_of(task, episode)[0] for episode in flat]
             scores = score(self.rewards, samples, **for_rewards)
             members = [
-                Scored(
-                    episode, scores.totals[i], scores.of(i), task.solved(samples[i], scores.of(i))
-                )
+                Scored(episode, scores.totals[i], scores.of(i), solved(samples[i], scores.of(i)))
                 for i, episode in enumerate(flat)
             ]
             return [members[start : start + n] for start in range(0, len(members), n)]

@@ -2,14 +2,16 @@ import itertools
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 import kit
+from kit.config import Config
 from kit.rollout import State
-from kit.train.experience import Group, Scored
+from kit.train.experience import Experience, Group, Scored
 from kit.train.exploration import rescore, retry
-from kit.types import Episode, Problem, Query, Reply, Retry, Sampling, Step, Turn
+from kit.types import Episode, Problem, Query, Reply, Retry, Sampling, Scripted, Step, Turn
 
 PROBLEM = Problem("train", 0, 0)
 
@@ -121,3 +123,17 @@ def test_a_run_records_whether_it_explored(policy, tmp_path, setting, attribute,
     (row,) = run.metrics()
     assert (row["groups/retried"], row["completions/count"]) == (retried, 32 * (1 + retried))
     assert kit.Run(tmp_path).record.config.exploration == ("on" if retried else "off")
+
+
+@pytest.mark.parametrize(
+    ("weight", "pay", "solved"), [(1, -1, False), (1, 0.5, True), (0.1, -1, True)]
+)
+def test_the_right_answer_is_no_success_if_the_users_reward_dislikes_it(weight, pay, solved):
+    task = kit.load_task("lookup")
+    own = [replace(reward, weight=0.5) for reward in task.rewards]
+    experience = Experience(
+        task, [*own, kit.Reward(lambda completion: pay, weight)], Config(group_size=2)
+    )
+    states, expert = experience.draw_states(1), Scripted(lambda env, _: env.problem.data["answer"])
+    (group,) = experience.reward(states, experience.sample(expert, states, (1, 0)))
+    assert group.success == solved

@@ -81,12 +81,9 @@ def survey(policy: LoraPolicy, task: Task, rewards: Sequence[Reward], config: Co
 def _judged(
     task: Task, rewards: Sequence[Reward], episodes: Sequence[Episode]
 ) -> tuple[Sequence[float | None], int]:
-    if (scoring := Scoring(task, rewards)).replaces:
-        grades = scoring.paid(episodes)
-        return [grade.score for grade in grades], sum(grade.passed for grade in grades)
     samples = [samples_of(task, episode)[0] for episode in episodes]
-    scores = score(rewards, samples)
-    return scores.totals, sum(task.solved(s, scores.of(i)) for i, s in enumerate(samples))
+    scores, solved = score(rewards, samples), Scoring(task, rewards).solved
+    return scores.totals, sum(solved(s, scores.of(i)) for i, s in enumerate(samples))
 
 
 def rewards_want(task: Task, rewards: Sequence[Reward], shown: Sequence[Episode]) -> bool:
