@@ -198,6 +198,11 @@ class Reward:
             object.__setattr__(self, "name", getattr(inner, "__name__", type(inner).__name__))
 
 
+def as_reward(item: Reward | Callable[..., Any]) -> Reward:
+    """A bare function stands for a reward of weight 1."""
+    return item if isinstance(item, Reward) else Reward(item)
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
@@ -307,7 +312,8 @@ class Task:
     @property
     def own_rewards(self) -> Sequence[Reward]:
         """The rewards that the task came with."""
-        return self.rewards if self.replaced_rewards is None else self.replaced_rewards
+        own = self.rewards if self.replaced_rewards is None else self.replaced_rewards
+        return tuple(map(as_reward, own))
 
     def start(self, problem: Problem) -> Env:
         raise NotImplementedError(f"{type(self).__name__} needs a start(problem) method.")

@@ -98,7 +98,7 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
         marks.append(first)
         if reward.weight:
             noise = list(rules.random_reward(first, again))
-            own = any(reward.function is other.function for other in task.rewards)
+            own = any(reward.function is other.function for other in task.own_rewards)
             same = list(rules.constant(first, own and not isinstance(task, QuestionTask)))
             if same and not noise:
                 findings += other_form(reward, every_shape)

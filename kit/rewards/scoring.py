@@ -24,7 +24,7 @@ from kit.rewards.calling import (
     plain_arguments,
     signature_of,
 )
-from kit.types import KitError, Reward, Sample
+from kit.types import KitError, Reward, Sample, as_reward
 
 __all__ = ["RewardError", "Scores", "as_rewards", "score"]
 
@@ -48,8 +48,7 @@ def as_rewards(items: Iterable[Reward | Callable[..., Any]]) -> list[Reward]:
     if isinstance(items, str) or not isinstance(items, Iterable):
         raise KitError("Give the rewards as a list, such as rewards=[my_reward].")
     rewards: dict[str, Reward] = {}
-    for item in items:
-        reward = item if isinstance(item, Reward) else Reward(item)
+    for reward in map(as_reward, items):
         if not callable(reward.function):
             raise KitError(
                 f"A reward must be a function, not {reprlib.repr(reward.function)}. "

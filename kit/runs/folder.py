@@ -22,7 +22,7 @@ from kit.types import KitError
 
 # What a restart sets aside. run.json comes last, so that a restart that is cut short is redone.
 _OWN_FILES = (
-    *("checkpoints", "adapter", "episodes", "space", "model", "merged"),
+    *("checkpoints", "adapter", "episodes", "space", "model", "merged", "gguf"),
     *("metrics.jsonl", "samples.jsonl", "eval*.json", "trained.json", "Blog.md", record.FILE),
 )
 

@@ -16,6 +16,7 @@ from kit.types import (
     Sample,
     Step,
     Task,
+    as_reward,
     fingerprint_of,
 )
 
@@ -73,7 +74,7 @@ class Mixture(Task):
         self.rewards = tuple(
             replace(reward, name=f"{name}_{reward.name}", task=name)
             for name, task in parts.items()
-            for reward in task.rewards
+            for reward in map(as_reward, task.rewards)
         )
 
     def _inner(self, problem: Problem) -> tuple[str, Task, Problem]:

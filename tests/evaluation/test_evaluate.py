@@ -33,6 +33,13 @@ def test_valid_replies_and_verbs_are_counted():
     assert result.verbs["high"] == sum(score > 3 for score in result.scores) / 200
 
 
+def test_a_tasks_own_rewards_may_be_bare_functions():
+    task = Dice()
+    task.rewards = [lambda env_reward: -env_reward]
+    for played in (task, kit.load_task({"one": task, "other": task})):
+        assert kit.evaluate(Scripted(lambda env, rng: "4"), played).mean == -4
+
+
 def test_each_seed_adds_problems_of_its_own_and_the_runs_seed_changes_none():
     one = plan_of(Dice(), Config(eval_episodes=5, seed=1)).problems(Dice())
     three = plan_of(Dice(), Config(eval_episodes=5, eval_seeds=3, seed=2)).problems(Dice())

@@ -21,7 +21,7 @@ from kit.tasks.data.splits import split_records
 from kit.tasks.data.tables import read_table
 from kit.tasks.data.values import Record, cell_text, json_value
 from kit.tasks.questions import QuestionTask, check_reply
-from kit.templating import render
+from kit.templating import render, shortened
 from kit.types import KitError, Policy, Problem, Reward, Scripted
 
 LONG_PROMPT_CHARS = 4000
@@ -231,10 +231,8 @@ class DatasetTask(QuestionTask):
         ]
 
     def _shown(self, count: int) -> list[tuple[str, str]]:
-        def short(text: str) -> str:
-            return text if len(text) <= 400 else f"{text[:260]} [...] {text[-120:]}"
-
-        return [(short(prompt_text(r)), short(cell_text(r["answer"]))) for r in self.rows[:count]]
+        pairs = ((prompt_text(row), cell_text(row["answer"])) for row in self.rows[:count])
+        return [(shortened(prompt, 400), shortened(answer, 400)) for prompt, answer in pairs]
 
     def describe(self, count: int = 5) -> str:
         """Say what was read, and show the first rows."""
