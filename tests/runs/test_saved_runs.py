@@ -24,7 +24,7 @@ SAVED = Path(__file__).with_name("saved")
 RUNS = {"data": "--task sums.csv --reward mine.py:varied", "game": "--task mine.py:Game"}
 
 
-@pytest.mark.parametrize("folder", ["format-1/data", "format-2/data"])
+@pytest.mark.parametrize("folder", ["format-1/data", "format-2/data", "format-3/data"])
 def test_a_saved_run_opens_whole(folder):
     run = kit.Run(SAVED / folder)
     assert (run.config.steps, run.config.group_size, run.record.model.lora_rank) == (2, 2, 1)
@@ -36,7 +36,9 @@ def test_a_saved_run_opens_whole(folder):
     assert stages.reached(run.path, "sft") and checkpoints.damage(run.path / "adapter") is None
 
 
-@pytest.mark.parametrize("folder", ["format-1/data", "format-1/game", "format-2/data"])
+@pytest.mark.parametrize(
+    "folder", ["format-1/data", "format-1/game", "format-2/data", "format-3/data"]
+)
 def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path, tiny_model):
     shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True)
     run = kit.Run(folder)
@@ -48,7 +50,7 @@ def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path
     code, output = command("train", *arguments.split())
     assert code == 0 and "after step 2 of 3" in output
     assert run.metrics()[:-1] == before and run.record.changes == []
-    if name == "data":  # it was scored by accuracy, although it trained on a reward of its own
+    if folder in ("format-1/data", "format-2/data"):  # scored by accuracy, whatever it trained on
         assert "The score was accuracy and is now reward (varied)" in output
     else:
         assert run.evaluations()["policies"]["base"]["scores"] == evaluated["base"]["scores"]

@@ -170,7 +170,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(policy, task, tmp_pat
 
 def test_the_best_and_the_last_few_are_kept_and_only_the_newest_optimizer(policy, task, tmp_path):
     task.score = lambda episode: -len(kit.Run(tmp_path).metrics())  # ever worse
-    grpo(policy, task, tmp_path, steps=8, validate_every=1)
+    grpo(policy, task, tmp_path, [*task.rewards, noise], steps=8, validate_every=1)
     folders = checkpoints.completed(tmp_path)
     assert [checkpoints.step_of(folder) for folder in folders] == [1, 6, 8]
     assert [(f / checkpoints.OPTIMIZER).exists() for f in folders] == [False, False, True]
