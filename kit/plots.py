@@ -142,7 +142,7 @@ def figure(logs: Mapping[str, History], until: int = 0, panels: Sequence[_Panel]
     grid = drawn.add_gridspec(
         rows,
         columns,
-        left=0.65 / width,
+        left=0.72 / width,
         right=1 - 0.15 / width,
         bottom=0.45 / height,
         top=1 - (0.3 + legend_height) / height,
