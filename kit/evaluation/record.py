@@ -52,13 +52,22 @@ def _problems_of(task: Task, plan: Plan) -> str:
     return behaviour.digest([task.fingerprint or task.name, plan.values(), data])
 
 
+def _names(task: Task, plan: Plan, signature: str) -> dict[str, Any]:
+    """Name the problems of a result, and the series that they are the first of."""
+    any_size = replace(plan, episodes=1, sampling=replace(plan.sampling, max_new_tokens=0))
+    return {
+        "problems": _problems_of(task, plan) + signature,
+        "series": _problems_of(task, any_size) + signature,
+    }
+
+
 def evaluate_policy(
     policy: Policy, task: Task, plan: Plan, rewards: Sequence[Reward]
 ) -> Evaluation:
     """Evaluate a policy as it is, and save nothing."""
     rewards = Scoring(task, rewards).rewards
-    basis = _problems_of(task, plan) + behaviour.signature(task, rewards)
-    return replace(_with_progress("the policy", policy, task, plan, rewards), problems=basis)
+    names = _names(task, plan, behaviour.signature(task, rewards))
+    return replace(_with_progress("the policy", policy, task, plan, rewards), **names)
 
 
 def evaluate_stage(
@@ -86,13 +95,14 @@ def evaluate_stage(
         return saved_results(run, split)[stage]
 
     if seen := _still_holding(run, saved, task, plan, rewards) if same_score else None:
-        basis = next(iter(results.values())).problems
+        first = next(iter(results.values()))
+        names: dict[str, Any] = {"problems": first.problems, "series": first.series}
     else:
         if results:
             _explain(saved, scoring)
         wanted |= {s for s in stages.STAGES if s in results and stages.identity(run.path, s)}
         results, weights, seen = {}, {}, behaviour.observe(task, rewards)
-        basis = _problems_of(task, plan) + behaviour.signature(task, rewards, seen)
+        names = _names(task, plan, behaviour.signature(task, rewards, seen))
     if not known and stage not in results:
         _name_missing_rewards(run, scoring)
 
@@ -105,11 +115,11 @@ def evaluate_stage(
         with policy.stage(run, name) if name in wanted else nullcontext():
             if name not in results:
                 result = _with_progress(name, player, task, plan, rewards)
-                results[name] = replace(result, problems=basis)
+                results[name] = replace(result, **names)
                 weights[name] = stages.identity(run.path, name) if name in wanted else ""
             if n:
                 best = _with_progress(name, player, task, plan, rewards, n)
-                results[name] = replace(results[name], best_of=replace(best, problems=basis))
+                results[name] = replace(results[name], best_of=replace(best, **names))
 
     if results != before or "measured_with" not in saved:
         seen = behaviour.extend(task, rewards, seen, _probes(results[stage].episodes[:4], split))

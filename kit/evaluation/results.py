@@ -26,7 +26,10 @@ _CONFUSIONS = 5  # how many are shown
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One policy's score on each problem. `problems` names the set, to check pairs by."""
+    """One policy's score on each problem. `problems` names the set, to check pairs by.
+
+    Results of one `series` differ only in how many problems they have, or in their reply limit.
+    """
 
     scores: Sequence[float]
     problems: str = ""
@@ -39,6 +42,7 @@ class Evaluation:
     passes: Sequence[int] = ()  # how many of each problem's `n` samples earned a full mark
     task_score: Mapping[str, float] = field(default_factory=dict)  # if rewards took its place
     confusions: Sequence[Mapping[str, Any]] = ()
+    series: str = ""
     # These are saved apart from the rest, or not at all.
     best_of: Evaluation | None = None
     episodes: Sequence[Mapping[str, Any]] = field(default=(), compare=False)
@@ -66,6 +70,18 @@ class Evaluation:
             for k in range(1, self.n + 1)
             if self.passes
         }
+
+    def first(self, count: int) -> Evaluation:
+        """Keep the first problems, and drop the summaries that are of them all."""
+        if count == len(self.scores):
+            return self
+        return Evaluation(
+            self.scores[:count],
+            score_name=self.score_name,
+            marks=self.marks[:count],
+            episodes=self.episodes[:count],
+            aids=self.aids,
+        )
 
     def to_json(self) -> dict[str, Any]:
         apart = ("best_of", "episodes", "aids", "possible")
@@ -291,10 +307,13 @@ def compare(
             f"These weren't scored in the same way: {told}. Evaluate each on the same problems, "
             "with the same rewards."
         )
-    if len({result.problems for result in policies.values()}) > 1:
+    series = {result.series for result in policies.values()}
+    if len(series) == 1 and "" not in series:  # each run plans how many problems it plays
+        count = min(len(result.scores) for result in policies.values())
+        policies = {name: result.first(count) for name, result in policies.items()}
+    elif len({result.problems for result in policies.values()}) > 1:
         raise KitError(
             f"{', '.join(policies)} weren't all evaluated on the same problems, so they can't be "
-            "paired. Evaluate each with the same task, rewards and settings. A run on a table "
-            "plans its own `eval_episodes` and `max_new_tokens`, unless you give them."
+            "paired. Evaluate each with the same task, rewards and settings."
         )
     return Comparison(side_by_side(policies))

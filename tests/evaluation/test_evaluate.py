@@ -5,6 +5,7 @@ import pytest
 import kit
 from kit.config import Config
 from kit.evaluation.measure import measure, plan_of
+from kit.evaluation.record import evaluate_policy
 from kit.evaluation.results import Evaluation
 from kit.types import KitError, Scripted, Step
 
@@ -65,3 +66,15 @@ def test_different_problems_cant_be_paired():
 def test_a_verb_stays_text_in_the_table():
     shown = kit.compare(base=Evaluation([1, 2], verbs={"<script>": 1.0}))._repr_html_()
     assert "<script>" not in shown and "&lt;script&gt;" in shown
+
+
+def test_results_of_different_sizes_are_paired_on_the_problems_that_both_played():
+    def result(split="test", **settings):
+        return evaluate_policy(ROLL, Dice(), plan_of(Dice(), Config(**settings), split), [])
+
+    few, many = result(eval_episodes=4), result(eval_episodes=9, max_new_tokens=5)
+    paired = kit.compare(few=few, many=many)
+    assert paired.policies["many"].scores == many.scores[:4] == few.scores
+    assert "Paired over the same 4 problems" in repr(paired)
+    with pytest.raises(KitError, match="same problems"):
+        kit.compare(few=few, other=result("train", eval_episodes=9))

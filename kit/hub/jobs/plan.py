@@ -30,6 +30,8 @@ from kit.types import KitError, seed_of
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # pickled code needs the same one
 IMAGE = f"ghcr.io/astral-sh/uv:python{PYTHON}-bookworm"
 
+_SMOKE_SIZES = ("steps", "group_size", "learning_rate", "warmup_steps")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -100,9 +102,9 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     needed = Dependencies([*bundle.requirements(), pickler, *reporter, *options.packages])
     for file in options.files:
         needed.add_path(file)
-    settings = asdict(config)
-    if "exploration" not in given:  # a task, or an older release, may have turned it off in the run
-        del settings["exploration"]
+    # A run that an older release began has other defaults for these, and keeps them.
+    kept = {"exploration", *(_SMOKE_SIZES if config.schedule == "smoke" else ())} - given.keys()
+    settings = {name: value for name, value in asdict(config).items() if name not in kept}
     job = {"config": settings, "loading": {"model": model, **options.loading()}}
     packed = archive.pack(
         {**job, "on_change": options.on_change}, task, recipe, chosen, needed, secrets
