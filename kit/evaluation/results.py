@@ -139,7 +139,7 @@ class Comparison:
         A share says how far there is to go, so there is none once that baseline is beaten.
         """
         means = {name: result.mean for name, result in self.policies.items()}
-        ranked = sorted(self._baselines, key=lambda name: -means[name])
+        ranked = sorted(self._baselines, key=means.__getitem__)[::-1]  # the last of any that tie
         if not ranked or means[best := ranked[0]] <= 0:
             return None
         gap = self.differences.get(f"{self._models[-1]} - {best}")

@@ -155,7 +155,7 @@ def test_a_standalone_notebook_installs_its_wheel_in_an_empty_folder_and_runs_to
 
 def assert_finished(run, site):
     assert {"base", "sft", "grpo"} <= set(json.loads((run / "eval.json").read_text())["policies"])
-    assert "Trained with GRPO · 2 steps" in (site / "index.html").read_text()
+    assert "It ran for 2 steps" in (site / "index.html").read_text()
     shipped = {path.name for path in bundle.notebooks()}
     assert {path.name for path in site.glob("notebooks/*.ipynb")} == {*shipped, "reproduce.ipynb"}
 

@@ -109,7 +109,7 @@ def test_a_table_is_planned_trained_asked_and_published(run_all, tmp_path):
     shown = run_all("02_custom_rewards", [SMALL])
     folder = tmp_path / "runs/my-table"
     assert "bike_shop.csv" in shown["table"]["text/html"]
-    assert "true labels" in shown["plan"]["text/plain"]
+    assert "the rows hold labels" in shown["plan"]["text/plain"]
     assert "never trained on, the model's accuracy" in shown["compare"]["text/plain"]
     assert "fixed" in shown["changes"]["text/plain"]
     assert "Problem: gameable" in shown["mistake"]["text/html"]
