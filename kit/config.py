@@ -45,8 +45,8 @@ class Config:
     warm_start_steps: int = _setting(36, "Steps of supervised training before GRPO; 0 skips them.")
     warm_start_batch: int = _setting(3, "Prompts in each step of the warm start.", ge=1)
     warm_start_learning_rate: float = _setting(5e-4, "The warm start's rate, which falls to 0.")
-    warm_start_review: bool = _setting(
-        False, "After one pass, draw the warm start's examples more often the worse they went."
+    warm_start_lora_plus: float = _setting(
+        1.0, "How many times faster LoRA's B matrices learn than its A matrices (LoRA+).", ge=1
     )
     demonstrations: Literal["format", "expert", "none"] = _setting(
         "format", "What the warm start imitates: random legal replies, true ones, or nothing."

@@ -38,7 +38,6 @@ class Progress:
     scheduler_step: int = 0
     curriculum: dict[str, Any] = field(default_factory=dict)
     openings: Sequence[int] = ()
-    losses: dict[str, float] = field(default_factory=dict)  # of the warm start's examples
     best_step: int | None = None
     best_score: float | None = None
     validated_by: str = ""  # the problems and the scoring that `best_score` is from

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft.optimizers import create_loraplus_optimizer
 from torch import Tensor
 from transformers import PrinterCallback, default_data_collator
 
@@ -145,6 +146,11 @@ class WarmStartTrainer(_KitSteps, SFTTrainer):  # type: ignore[misc, valid-type]
         dataset = Dataset.from_dict({"index": list(examples)})
         collate = default_data_collator
         super().__init__(policy, step, args, train_dataset=dataset, data_collator=collate)
+        if (ratio := config.warm_start_lora_plus) > 1:
+            adam, options = self.get_optimizer_cls_and_kwargs(args)
+            self.optimizer = create_loraplus_optimizer(
+                policy.model, adam, loraplus_lr_ratio=ratio, **options
+            )
 
 
 def _total(total: list[float | None], **_: Any) -> list[float | None]:

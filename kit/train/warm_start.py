@@ -18,26 +18,20 @@ from kit.runs.folder import Run
 from kit.train import ranks, update
 from kit.train.callbacks import Checkpointing, Logging, train
 from kit.train.demonstrations import demonstrations
-from kit.train.review import Review
 from kit.train.trajectory import Trajectory, trajectory_of
 from kit.train.trl import Batch, Metrics, WarmStartTrainer, lent
-from kit.types import KitError, Task, seed_of
+from kit.types import KitError, Task
 
 
-def _step(
-    policy: LoraPolicy, config: Config, examples: Sequence[Trajectory]
-) -> tuple[Metrics, list[float]]:
-    """Take the gradient of the demonstrated tokens' mean cross-entropy. Also sum it by example."""
+def _step(policy: LoraPolicy, config: Config, examples: Sequence[Trajectory]) -> Metrics:
+    """Take the gradient of the mean cross-entropy of the demonstrated tokens."""
     tokens_each = sum(ranks.on_all(lambda: sum(sum(e.mask) for e in examples))) / ranks.count()
-    sums = [0.0] * len(examples)
 
     def loss_of(some: slice, log_probs: Tensor) -> Tensor:
         mask = pad_sequence([torch.tensor(e.mask) for e in examples[some]], batch_first=True)
-        losses = -log_probs * mask.to(log_probs.device)
-        sums[some] = losses.sum(1).tolist()
-        return losses.sum() / tokens_each
+        return -(log_probs * mask.to(log_probs.device)).sum() / tokens_each
 
-    return update.backward(policy, config, [e.pair for e in examples], loss_of), sums
+    return update.backward(policy, config, [e.pair for e in examples], loss_of)
 
 
 def _save(policy: LoraPolicy, run: Run, steps: int) -> None:
@@ -99,23 +93,13 @@ def warm_start(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], o
     checkpointing = Checkpointing(policy, run, "sft", on_save)
     progress = checkpointing.progress
 
-    review = Review(examples, progress.losses)
-
     def step(_: object, batch: Batch) -> Metrics:
-        seed = seed_of("review", config.seed, progress.step, ranks.index())
-        indices = review.choose(batch["index"].tolist(), seed)
-        metrics, losses = _step(policy, config, [examples[i] for i in indices])
-        if config.warm_start_review:
-            review.note(indices, losses)
-        return metrics
-
-    def on_record(row: Metrics) -> None:
-        progress.losses = dict(review.losses)
+        return _step(policy, config, [examples[i] for i in batch["index"].tolist()])
 
     if examples and progress.step < config.warm_start_steps:
         per_step = len(examples) // config.warm_start_steps
         remaining = range(progress.step * per_step, len(examples))
         with lent(policy):
             trainer = WarmStartTrainer(policy, config, step, remaining, per_step // ranks.count())
-            train(trainer, Logging(run, "sft", on_record), checkpointing)
+            train(trainer, Logging(run, "sft"), checkpointing)
     ranks.on_first(lambda: _save(policy, run, progress.step))

@@ -12,8 +12,6 @@ from kit.model import adapter
 from kit.runs import checkpoints, stages
 from kit.runs.stopping import reason_to_stop
 from kit.train.demonstrations import demonstrations
-from kit.train.review import Review
-from kit.train.trajectory import Trajectory
 from kit.types import KitError
 
 TEAMS = ("billing", "tech_support", "sales")
@@ -134,31 +132,28 @@ def test_a_restart_plans_for_the_new_task_and_keeps_what_was_given(policy, tmp_p
     assert (config.demonstrations, config.warm_start_steps, config.group_size) == ("format", 1, 2)
 
 
-def test_review_returns_to_hard_examples_once_all_are_seen():
-    examples = [Trajectory((n % 10,), (1,), (1,)) for n in range(30)]
-    review = Review(examples, {})
-    review.note(range(9), [1e-4] * 9)
-    assert review.choose([9, 10], 0) == [9, 10]
-    review.note([19], [5.0])
-    assert review.choose([0] * 1000, 0).count(9) == pytest.approx(1000 / 1.09, rel=0.05)
+def test_a_warm_start_on_labels_uses_lora_plus_and_resumes_exactly(policy, tmp_path, monkeypatch):
+    from kit.model import adapter
+    from kit.train import warm_start
 
-
-def test_a_reviewing_warm_start_resumes_exactly(policy, tmp_path, monkeypatch):
-    def weights(folder):
-        run = kit.Run(tmp_path / folder, warm_start_steps=6, **SIZED)
+    def weights(folder, steps=6):
+        run = kit.Run(tmp_path / folder, warm_start_steps=steps, **SIZED)
         kit.warm_start(policy, tickets(rows=24), run)
-        assert run.config.warm_start_review
         return stages.identity(run.path, "sft")
 
-    def note(self, indices, losses, real=Review.note):
-        real(self, indices, losses)
+    def step(*arguments, real=warm_start._step):
         if len(kit.Run(tmp_path / "stopped").metrics()) == 4:
             raise KeyboardInterrupt
+        return real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Review, "note", note)
+        patch.setattr(warm_start, "_step", step)
         weights("stopped")
     assert weights("stopped") == weights("whole")
+
+    weights("one", steps=1)  # Adam's first step is as large as the rate, and B starts at 0
+    moved = [w.abs().max() for name, w in adapter.snapshot(policy.model).items() if "_B" in name]
+    assert float(max(moved)) == pytest.approx(5 * 7e-4, rel=0.01)
 
 
 class Scripted(kit.Task):

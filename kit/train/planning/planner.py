@@ -210,8 +210,9 @@ class Planner:
         labels = expert and task.demonstrates == "labels"
         if expert and task.demonstrates != "moves":
             batch = (8 if self.lengths.short else 4) * (2 if self.policy.loaded.hardware.gpu else 1)
-            self.choose(warm_start_batch=batch, warm_start_learning_rate=1e-3 if labels else 5e-4)
-            self.choose(warm_start_review=labels)
+            self.choose(warm_start_batch=batch)
+        if labels:
+            self.choose(warm_start_learning_rate=7e-4, warm_start_lora_plus=5.0)
         batch, wanted = self.config.warm_start_batch, self.config.warm_start_steps
         if expert and task.demonstrates != "moves" and (rows := task.size("train")):
             # Labels are all that there is to learn. Other replies are only a start for GRPO.
