@@ -58,9 +58,8 @@ def scale_of(name: str, scores: Scores) -> Scale:
     if pass_or_fail or name in _PROPORTIONS:
         return Scale(name, 1.0, pass_or_fail=pass_or_fail)
     means = {policy: fmean(each) for policy, each in scores.items()}
-    best = max(
-        (policy for policy in means if policy not in STAGES), key=means.__getitem__, default=""
-    )
+    baselines = [policy for policy in means if policy not in STAGES]
+    best = max(reversed(baselines), key=means.__getitem__, default="")  # the last of any that tie
     if best and 0 < max(means.values()) <= _LARGEST_SHARE * means[best]:
         return Scale(name, means[best], best)
     return Scale(name)

@@ -88,7 +88,7 @@ class Facts:
     def baselines(self) -> list[Result]:
         """The scripted policies, from the best to the worst."""
         scripted = (r for r in self.results if r.name.removeprefix("best of ") not in STAGES)
-        return sorted(scripted, key=lambda result: -result.mean)
+        return sorted(scripted, key=lambda result: result.mean)[::-1]
 
     @property
     def change(self) -> Result | None:
