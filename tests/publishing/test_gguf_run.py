@@ -138,6 +138,13 @@ def test_a_model_too_large_for_a_browser_leaves_the_rest_of_the_page(run, monkey
     assert "too large" in capsys.readouterr().out and not list(folder.rglob("*.gguf"))
 
 
+def test_a_run_that_learned_nothing_still_gets_its_page(run, monkeypatch):
+    monkeypatch.setattr("kit.publishing.export.weights._ROUNDING", float("inf"))
+    folder = kit.publish(run, browser=True).folder
+    assert "no new model to try" in (folder / "index.html").read_text()
+    assert not list(folder.rglob("*.gguf"))
+
+
 def test_weights_are_published_only_when_asked_for_and_only_for_questions(
     run, trained_run, tmp_path, capsys
 ):

@@ -25,6 +25,10 @@ from kit.types import KitError
 _ROUNDING = 1e-4
 
 
+class NothingLearned(KitError):
+    """The run's result is still the base model."""
+
+
 @dataclass(frozen=True)
 class Check:
     """How far the export's log-probabilities of the probe lie from others', as a mean per token.
@@ -73,7 +77,7 @@ def verify(probe: Mapping[str, Sequence[float]], reloaded: Mapping[str, Sequence
     )
     learned = _distance(probe["policy"], probe["base"])
     if learned < _ROUNDING:
-        raise KitError(
+        raise NothingLearned(
             "The trained policy answers just as the base model does, so there is nothing to "
             "export. kit.doctor(run) may say why it learned nothing."
         )

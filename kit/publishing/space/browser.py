@@ -10,6 +10,7 @@ from typing import Any
 
 from kit.publishing.export.form import pieces, values_in
 from kit.publishing.export.quantized import FILE, Conversion, Scores
+from kit.publishing.export.weights import NothingLearned
 from kit.publishing.facts import Facts
 from kit.publishing.space.wllama import wllama_files
 from kit.publishing.targets import Files
@@ -51,10 +52,12 @@ def browser_part(run: Run, facts: Facts, task: Task | None, scratch: Path) -> Br
             "task=, or name it with --task."
         )
     if absent := _absence(conversion):
-        print(f"{absent} The Space is built without it.")
-        return Browser(absent)
+        return _without_model(absent)
     runtime = wllama_files()
-    file, _ = conversion.write(scratch)
+    try:
+        file, _ = conversion.write(scratch)
+    except NothingLearned:
+        return _without_model("Training left the model as it was, so there is no new model to try.")
     sizes = {name: len(data) for name, data in runtime.items()} | {FILE: file.stat().st_size}
 
     chat = conversion.chat
@@ -80,6 +83,11 @@ def browser_part(run: Run, facts: Facts, task: Task | None, scratch: Path) -> Br
         megabytes=math.ceil((sizes[FILE] + sizes["wllama/main.wasm"]) / 1e6),
         scores=conversion.scores(),
     )
+
+
+def _without_model(reason: str) -> Browser:
+    print(f"{reason} The Space is built without it.")
+    return Browser(reason)
 
 
 def _absence(conversion: Conversion) -> str:

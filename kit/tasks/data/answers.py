@@ -22,6 +22,7 @@ _WORKINGS = (
 _MOST_LABELS, _LONGEST_LABEL = 200, 60
 _LOOKED_AT = 2000  # rows
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2}|[^\x00-\u2e7f]")  # no variable, and no LaTeX command
+_CODE = re.compile(r"\d+([-/.:])\d+\1\d+")  # such as a date, which is copied and not worked out
 _SENTENCE = 4  # words
 
 
@@ -78,6 +79,6 @@ def kind_of(rows: Sequence[Record], labels: Sequence[str], column: str) -> Demon
             return "replies"
         if labels and (_WORD.search(text) or named([column], LABEL_COLUMNS)):
             return "labels"
-        return "phrases" if _WORD.search(gold(text)) else "answers"
+        return "phrases" if _WORD.search(gold(text)) or _CODE.match(text) else "answers"
 
     return Counter(map(kind, answered)).most_common(1)[0][0] if answered else "answers"
