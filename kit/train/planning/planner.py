@@ -27,7 +27,7 @@ PLANNED = (*WARM_START, *EVALUATION, *GRPO, *VALIDATION)
 
 # The most seconds for each part when the user sets no budget.
 _WARM_START_SECONDS, _GRPO_SECONDS, _EVALUATION_SECONDS = 300, 1800, 180
-_LABELS_SECONDS = 500  # for all but GRPO, in a run that learns most in its warm start
+_LABELS_SECONDS = 450  # for all but GRPO, in a run that learns most in its warm start
 _RARE = 0.15  # a success rate at which small groups would often hold no success
 _FEWEST_TO_VALIDATE = 10
 _WHY_TEACH = {
