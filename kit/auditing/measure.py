@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from kit.auditing.findings import Finding
 from kit.auditing.marks import TOLERANCE
 from kit.config import Config
+from kit.evaluation.scoring import Scoring
 from kit.progress import Bar, FractionalBar
 from kit.rewards.scoring import score
 from kit.rollout import State, branch, samples_of
@@ -79,13 +80,14 @@ def measure(
     groups = _draw(policy, task, states, config.group_size, sampling, config.seed)
     drawn = time.perf_counter()
     tied, successes, paid = [], [], set[str]()
+    solved = Scoring(task, rewards).solved
     for group in Bar(groups, desc="Scoring groups", delay=1):
         samples = [samples_of(task, episode)[-1] for episode in group]
         scores = score(rewards, samples)
         paid |= {name for name, values in scores.components.items() if any(values)}
         totals = [value for value in scores.totals if value is not None] or [0.0]
         tied.append(max(totals) - min(totals) <= TOLERANCE)
-        successes.append(sum(task.solved(sample, scores.of(i)) for i, sample in enumerate(samples)))
+        successes.append(sum(solved(sample, scores.of(i)) for i, sample in enumerate(samples)))
     per_step = config.groups / len(states)
     seconds, scoring = (drawn - began) * per_step, (time.perf_counter() - drawn) * per_step
     low, high = ((seconds * k + scoring) * config.steps / 60 for k in _STEP_OVER_SAMPLING)

@@ -70,8 +70,6 @@ class QuestionTask(Task):
         return self.mark(episode.problem, episode.turns[-1].reply.text)
 
     def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool:
-        if set(scores.values()) - {None} == {1}:  # the user's rewards may accept other wordings
-            return True
         mark = self.mark(Problem("train", 0, 0, sample.columns), sample.reply.text)
         return super().solved(sample, scores) if mark is None else mark >= 0.99
 

@@ -53,6 +53,7 @@ class Experience:
     def __init__(self, task: Task, rewards: Sequence[Reward], config: Config) -> None:
         self.task, self.rewards, self.config = task, rewards, config
         self.curriculum = Curriculum(task, config)
+        self._solved = Scoring(task, rewards).solved
 
     def draw_states(self, count: int) -> list[State]:
         return [State(*drawn) for drawn in self.curriculum.draw(count)]
@@ -75,8 +76,7 @@ class Experience:
     def reward(
         self, states: Sequence[State], episodes: Sequence[list[Episode]], **for_rewards: Any
     ) -> list[Group]:
-        task, n = self.task, self.config.group_size
-        solved = Scoring(task, self.rewards).solved
+        task, n, solved = self.task, self.config.group_size, self._solved
 
         def scored(groups: Sequence[list[Episode]]) -> list[list[Scored]]:
             flat = [episode for group in groups for episode in group]

@@ -34,11 +34,8 @@ def retry(groups: Sequence[Group], play: Play, openings: Sequence[int]) -> list[
     replies that are unlikely already would make them still harder to find.
     """
     groups = list(groups)
-    stuck = [
-        i
-        for i, group in enumerate(groups)
-        if not group.success and len(_repeats(group)) >= _STUCK * len(group.members)
-    ]
+    repeats = {i: _repeats(group) for i, group in enumerate(groups) if not group.success}
+    stuck = [i for i, places in repeats.items() if len(places) >= _STUCK * len(groups[i].members)]
     if not stuck:
         return groups
     failed = dict.fromkeys(m.episode.turns[-1].reply for i in stuck for m in groups[i].members)
@@ -47,7 +44,7 @@ def retry(groups: Sequence[Group], play: Play, openings: Sequence[int]) -> list[
     for place, i in enumerate(stuck):
         members = list(groups[i].members)
         successes = [m for group in again[place :: len(stuck)] for m in group.members if m.solved]
-        for repeat, success in zip(_repeats(groups[i]), successes, strict=False):
+        for repeat, success in zip(repeats[i], successes, strict=False):
             members[repeat] = success
         groups[i] = replace(groups[i], members=members)
     return groups
