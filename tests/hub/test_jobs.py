@@ -136,6 +136,20 @@ def test_the_same_launch_resumes_a_run_of_an_older_release(hub, account, unrehea
     assert "exploration" not in job["config"]
 
 
+def test_a_resumed_run_keeps_the_settings_that_are_not_given_again(hub, account, unrehearsed):
+    config = vars(configure(schedule="full", groups=3, warm_start_steps=11))
+    info = {"format": 3, "config": config, "model": {"name": MODEL}, "task": {"name": "guess"}}
+    account.api.create_repo("run", private=True)
+    for name, value in {"run.json": info, "checkpoints/step-000020/complete.json": {}}.items():
+        data = json.dumps(value).encode()
+        account.api.upload_file(path_or_fileobj=data, path_in_repo=name, repo_id="tester/run")
+    with pytest.raises(KitError, match="groups was 3 and is now 5"):
+        launch(groups=5)
+    launch(steps=300)
+    sent = json.loads(unzipped(hub.files("tester/run")[archive.NAME])["job.json"])["config"]
+    assert sent["steps"] == 300 and not {"groups", "warm_start_steps"} & sent.keys()
+
+
 def test_the_time_out_allows_for_the_groups_that_exploration_retries():
     on, off = (
         cost.minutes_for(configure(exploration=rule), kit.Task(), 500, "a/b-1B", cost.LISTED[1])

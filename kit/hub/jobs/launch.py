@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import JobInfo
 
+from kit.config import configure
 from kit.hub.auth import Account, sign_in
 from kit.hub.errors import explained, warn, with_retries
 from kit.hub.jobs import archive
@@ -124,7 +125,7 @@ def _check_resumable(saved: RunRecord, planned: Plan) -> None:
             "kit.grpo or `python -m kit train`, name another repo, or pass "
             'on_change="continue" (--on-change) to go on without them.'
         )
-    wanted = replace(saved.config, **planned.settings)
+    wanted = configure(saved.config, **planned.settings)
     wanted = replace(wanted, levels=wanted.levels or saved.all_levels)
     if changed := changes.of_settings(saved.config, wanted):
         raise KitError(

@@ -30,7 +30,8 @@ from kit.types import KitError, seed_of
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # pickled code needs the same one
 IMAGE = f"ghcr.io/astral-sh/uv:python{PYTHON}-bookworm"
 
-_SMOKE_SIZES = ("steps", "group_size", "learning_rate", "warmup_steps")
+# A resumed run keeps the settings that aren't given again, apart from these, which a job relies on.
+_ALWAYS_SENT = ("schedule", "mirror", "mirror_private", "report_to")
 
 
 @dataclass(frozen=True)
@@ -102,15 +103,15 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     needed = Dependencies([*bundle.requirements(), pickler, *reporter, *options.packages])
     for file in options.files:
         needed.add_path(file)
-    # A run that an older release began has other defaults for these, and keeps them.
-    kept = {"exploration", *(_SMOKE_SIZES if config.schedule == "smoke" else ())} - given.keys()
-    settings = {name: value for name, value in asdict(config).items() if name not in kept}
+    sent = {*_ALWAYS_SENT, *given}
+    settings = {name: value for name, value in asdict(config).items() if name in sent}
     job = {"config": settings, "loading": {"model": model, **options.loading()}}
     packed = archive.pack(
         {**job, "on_change": options.on_change}, task, recipe, chosen, needed, secrets
     )
     outline = rehearsal.check(packed, secrets, task, uses_own_rewards=chosen is None)
 
+    work = job | {"config": asdict(config)}
     minutes = cost.minutes_for(config, task, len(outline["first prompt"]), model, flavor)
     return Plan(
         task=task.name,
@@ -123,7 +124,7 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         minutes=math.ceil(options.hours * 60) if options.hours else minutes,
         files=sorted(needed.files),
         requirements=list(needed.packages.values()),
-        identity=f"{seed_of(job, task.name, outline, signature(task, rewards)):016x}",
+        identity=f"{seed_of(work, task.name, outline, signature(task, rewards)):016x}",
         secrets=secrets,
         archive=packed,
     )
