@@ -63,6 +63,7 @@ def _tested(
             raise
         return f"the fast path failed on this model ({type(error).__name__}: {error})"
     exact = loaded.precision == "fp32" and not loaded.load_in_4bit
+    exact &= torch.get_float32_matmul_precision() == "highest"
     return gaps.beyond(selftest.EXACT if exact else selftest.ROUGH) or engine
 
 

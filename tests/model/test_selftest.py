@@ -41,6 +41,16 @@ def test_a_fault_in_the_fast_path_gives_one_line_and_the_plain_path(
     assert list(trained(policy, tmp_path).record.environment.fallbacks) == [line]
 
 
+def test_products_that_torch_may_round_keep_the_fast_path(tiny_model, monkeypatch):
+    monkeypatch.setattr(kit.model.score, "log_probs", scaled(kit.model.score.log_probs, 1.003))
+    assert "plain path" in repr(load(tiny_model))
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert "fast path" in repr(load(tiny_model))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 @pytest.mark.parametrize("model_type", ["llama", "granite"])
 def test_a_model_that_overflows_fp16_trains_in_fp32(tiny_model, tmp_path, capsys, model_type):
     folder = tiny.build(tmp_path / "model", model_type, tiny_model)
