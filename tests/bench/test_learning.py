@@ -11,7 +11,7 @@ from kit.bench.learning.stock import train_stock
 from kit.config import Config
 from kit.model import adapter
 from kit.runs import stages
-from tests.scripts import hard_levels
+from tests.scripts import hard_levels, trials
 
 FOLDER = Path("runs/learning/seed-0")
 
@@ -54,6 +54,25 @@ def test_every_arm_trains_from_one_start_and_the_same_command_resumes(command, t
     assert runs["off"].metrics()[: len(before)] == before
     assert [point.minutes for point in curves.read(runs["off"].path).points] == [0.005, 0.01]
     assert "another --out" in bench("--minutes 1 --learning-rate 0.1")[0] and len(trained) == 4
+
+
+def test_replies_to_a_table_end_just_past_its_longest_label(command, tiny_model, trained):
+    labels = ("no", "a much longer label")
+    rows = (f"ticket {number},{labels[number % 2]}" for number in range(60))
+    Path("tickets.csv").write_text("\n".join(["text,label", *rows]))
+    quick = "--arm kit --minutes 0.001 --warm-start-steps 1 --eval-episodes 2 --group-size 2"
+    words = f"--task table --table tickets.csv {quick}".split()
+    assert command("bench", "--learning", "--model", tiny_model, *words)[0] == 0
+    longest = kit.load_model(tiny_model, backend="transformers").chat.encode(labels[1])
+    assert kit.Run(FOLDER / "table" / "kit").config.max_new_tokens == len(longest) + 2
+
+
+def test_a_trials_arm_trains_with_its_teacher(tiny_model, trained_run, trained, tmp_path, capsys):
+    given = f"shift --teacher {trained_run} --model {tiny_model} --minutes 0.001"
+    trials.main([str(tmp_path), *given.split(), "--arms", "alone", "shift-2-floor"])
+    alone, taught = (kit.Run(tmp_path / "shift" / arm) for arm in ("alone", "shift-2-floor"))
+    assert "teacher/term" in taught.metrics()[-1] and "teacher/term" not in alone.metrics()[-1]
+    assert "| shift-2-floor | 0.001 | 1 |" in capsys.readouterr().out
 
 
 def test_stock_trl_updates_the_model_and_a_step_that_overruns_is_cut_off(tiny_model, monkeypatch):

@@ -22,6 +22,8 @@ from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
+import torch
+
 import kit
 from kit.bench.learning.arms import train_until
 from kit.evaluation.intervals import paired_interval, verdict
@@ -129,7 +131,8 @@ def grpo(given, task, start, policy, attempt):
     settings |= {"learning_rate": start.config.learning_rate, **ATTEMPTS[attempt], **given.settings}
     for stair in range(4):
         lowered = settings | {"learning_rate": settings["learning_rate"] * (1 - stair / 4)}
-        rows = train_until(15 * given.minutes * (stair + 1), policy, task, folder, lowered, rewards)
+        seconds = 15 * given.minutes * (stair + 1)
+        rows = train_until(seconds, policy, task, folder, lowered, rewards=rewards)
     return folder, rows
 
 
@@ -176,7 +179,9 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model")
     parser.add_argument("--backend")
+    parser.add_argument("--matmul-precision", default="highest", help="torch's, for fp32")
     given = parser.parse_args(arguments)
+    torch.set_float32_matmul_precision(given.matmul_precision)
 
     task, plan = Hard(given.levels), Plan(given.split, given.episodes, (0,), LIKELIEST)
     file = given.folder / f"scores-{given.split}-{given.episodes}.json"

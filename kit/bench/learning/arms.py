@@ -21,7 +21,7 @@ from kit.model.load import load_model
 from kit.runs import stages
 from kit.runs.folder import Run
 from kit.tasks.load import load_task
-from kit.types import Task
+from kit.types import Task, Teacher
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
@@ -40,7 +40,7 @@ _FIXED: dict[str, Any] = {
 
 
 def train_until(
-    seconds: float, policy: LoraPolicy, task: Task, folder: Path, settings: Any, rewards: Any = None
+    seconds: float, policy: LoraPolicy, task: Task, folder: Path, settings: Any, **for_grpo: Any
 ) -> list[dict[str, Any]]:
     """Go on with GRPO while another step fits in `seconds`, and return the rows of all steps."""
     while True:
@@ -52,12 +52,7 @@ def train_until(
         if fitting < 1:
             return rows
         run = Run(folder, **settings | {"steps": done + min(fitting, max(done, 4))})
-        api.grpo(policy, task, run, rewards=rewards)
-
-
-def _marks(minutes: float) -> list[float]:
-    """Return when to score: after 1, 2, 4, ... minutes, and at the end."""
-    return [*(2.0**power for power in range(16) if 2**power < 0.75 * minutes), minutes]
+        api.grpo(policy, task, run, **for_grpo)
 
 
 def _machine(policy: LoraPolicy) -> str:
@@ -76,8 +71,9 @@ def _kit(
     if not stages.steps_taken(folder):
         without = shutil.ignore_patterns(curves.FILE)
         shutil.copytree(start, folder, ignore=without, dirs_exist_ok=True)
+    teachers = [Teacher(**teacher) for teacher in settings.pop("teachers", ())]
     for mark in marks:
-        rows = train_until(60 * mark, policy, task, folder, settings)
+        rows = train_until(60 * mark, policy, task, folder, settings, teachers=teachers)
         replies = sum(row["completions/count"] for row in rows)
         with policy.stage(Run(folder), "grpo"):
             yield mark, sum(row["step_time"] for row in rows), len(rows), replies
@@ -95,12 +91,20 @@ def _stock(
 
 
 def train_arm(
-    arm: str, folder: str, source: Any, minutes: float, setup: Any, settings: Any
+    arm: str, folder: str, source: Any, marks: Sequence[float], setup: Any, settings: Any
 ) -> dict[str, Any]:
-    """Make the task's shared start if it is missing, and then add to the arm's curve."""
+    """Make the task's shared start if it is missing, and then add to the arm's curve.
+
+    `marks` are the minutes of training after which to score it.
+    Any arm but `trl` is the kit with `settings`, among which may be a list of `teachers`.
+    """
     task, own, shared = load_task(**source), Path(folder, arm), _FIXED | setup["settings"]
     backend = "transformers" if arm == "trl" else default_backend()
     policy = load_model(resolve(setup["model"], Path(folder).parent), backend=backend)
+    if task.answer_labels and not shared.get("max_new_tokens"):
+        # One reply that runs on holds up its whole step, and TRL pads the others to its length.
+        lengths = (len(policy.chat.encode(label)) for label in task.answer_labels)
+        shared["max_new_tokens"] = max(lengths) + 2
     start = Run(Path(folder, curves.START), **shared)
     api.warm_start(policy, task, start)
     evaluation = Config(**shared, validation_episodes=shared["eval_episodes"])
@@ -116,7 +120,7 @@ def train_arm(
 
     # Stock TRL saves no checkpoint here, so with more minutes it starts again.
     curve = (arm != "trl" and curves.read(own)) or Curve(settings=settings)
-    marks = [mark for mark in _marks(minutes) if mark > curve.minutes]
+    marks = [mark for mark in marks if mark > curve.minutes]
     if arm == "trl":
         training = _stock(policy, task, shared | settings, marks)
     else:

@@ -52,6 +52,7 @@ def train_missing(
     if not (config := Config(**settings)).eval_episodes:
         raise KitError("The benchmark scores every arm, so --eval-episodes must be at least 1.")
     others = {name: value for name, value in settings.items() if name not in SHARED}
+    marks = [*(2.0**power for power in range(16) if 2**power < 0.75 * minutes), minutes]
     jobs = {}
     for name, source in sources.items():
         if not (task := load_task(**source)).rewards:
@@ -65,7 +66,7 @@ def train_missing(
             own = {**_OF_ARM[arm], **others}
             if _saved(folder / name / arm, own).minutes < minutes:
                 job = {"folder": str(folder / name), "source": source, "setup": setup}
-                jobs[f"{name}, {arm}"] = job | {"arm": arm, "minutes": minutes, "settings": own}
+                jobs[f"{name}, {arm}"] = job | {"arm": arm, "marks": marks, "settings": own}
     errors = {}
     for label in (bar := Bar(jobs, desc="Benchmark", unit="arm", disable=not jobs)):
         bar.set_postfix_str(label)
