@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, cast
 
 from kit.config import Config
@@ -113,7 +114,7 @@ def grpo(
     from kit.train import grpo as training
 
     check_order(task, run)
-    rewards, teaching = _rewards_for(task, rewards), _teachers_for(policy, task, teachers)
+    rewards, teaching = _rewards_for(task, rewards), _teachers_for(policy, task, run, teachers)
     was_warm, evaluated = stages.reached(run.path, "sft"), _evaluated(run)
 
     with (
@@ -149,7 +150,7 @@ def train(
     """Load the model and run every stage, as the `train` command does."""
     began, rewards = time.monotonic(), _rewards_for(task, rewards)
     policy = load_as_before(run, model, **loading)
-    teaching = _teachers_for(policy, task, teachers)
+    teaching = _teachers_for(policy, task, run, teachers)
     _say(f"Training {policy} on {policy.loaded.hardware.name}.")
 
     def report(stage: str) -> None:
@@ -188,12 +189,18 @@ def _naming(run: Run, task: Task, given: list[Reward]) -> AbstractContextManager
     return naming(run, task, given) if given else nullcontext()
 
 
-def _teachers_for(policy: LoraPolicy, task: Task, teachers: TeacherList) -> Teachers:
+def _teachers_for(policy: LoraPolicy, task: Task, run: Run, teachers: TeacherList) -> Teachers:
     from kit.train.teachers import Teachers
 
     if isinstance(teachers, str) or not isinstance(teachers, Iterable):
         raise KitError('Give the teachers as a list, such as teachers=["runs/small"].')
-    return Teachers([t if isinstance(t, Teacher) else Teacher(t) for t in teachers], policy, task)
+    # A bare source takes the values that did best (docs/results.md), unless the run has its own.
+    had = [(old.weight, old.floor) for old in run.record.teachers]
+    chosen = [
+        given if isinstance(given, Teacher) else Teacher(given, weight=weight, floor=floor)
+        for given, (weight, floor) in zip(teachers, chain(had, repeat((2, 0))), strict=False)
+    ]
+    return Teachers(chosen, policy, task)
 
 
 def _evaluated(run: Run) -> set[str]:

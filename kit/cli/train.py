@@ -32,8 +32,10 @@ from kit.types import KitError, Teacher
 _TEACHER_OPTIONS = {"mode": str, "weight": float, "fade": int, "task": str, "floor": float}
 
 
-def _teacher(text: str) -> Teacher:
+def _teacher(text: str) -> Teacher | str:
     source, *parts = re.split(r",\s*(?=\w+=)", text)
+    if not parts:
+        return source
     try:
         pairs = (part.split("=", 1) for part in parts)
         return Teacher(source, **{key: _TEACHER_OPTIONS[key](value) for key, value in pairs})

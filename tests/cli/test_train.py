@@ -57,6 +57,8 @@ def test_a_run_can_teach_another_but_not_be_its_model(command, tiny_model, train
     run = kit.Run("runs/layout")
     assert [(t.weight, t.fade) for t in run.record.teachers] == [(0.5, 9)]
     assert run.metrics()[0]["teacher/term"] < 0 < run.metrics()[0]["grad_norm"]
+    assert command(*common, tiny_model, "--teacher", trained_run, "--out", "bare")[0] == 0
+    assert [(t.weight, t.floor) for t in kit.Run("bare").record.teachers] == [(2, 0)]
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,20 @@ def test_weight_0_is_plain_grpo_to_the_byte(tiny_model, other_model, tmp_path):
     assert weights(train(tiny_model, tmp_path / "one", [other_model])) != plain
 
 
+def test_a_bare_source_has_weight_2_and_floor_0_unless_the_run_began_with_others(
+    tiny_model, other_model, tmp_path
+):
+    def options(run):
+        return [(t.weight, t.floor) for t in run.record.teachers]
+
+    assert options(train(tiny_model, tmp_path / "new", [other_model], steps=1)) == [(2, 0)]
+    # This is what a bare source meant in the first release.
+    train(tiny_model, tmp_path / "old", [Teacher(other_model)], steps=1)
+    resumed = train(tiny_model, tmp_path / "old", [other_model], steps=2)
+    assert options(resumed) == [(1, None)]
+    assert len(resumed.metrics()) == 2
+
+
 def test_a_weight_fades_and_a_resumed_run_ends_the_same(tiny_model, other_model, tmp_path):
     fading = Teacher(other_model, weight=-2, fade=2)
     assert [fading.weight_at(step) for step in (1, 2, 3, 9)] == [-2, -1, 0, 0]
@@ -147,7 +161,7 @@ def test_with_only_tied_groups_the_student_nears_its_teacher_and_no_guard_stops_
 ):
     source = saved_adapter(tiny_model, tmp_path / "teacher")
     settings = {"steps": 40, "learning_rate": 1e-3, "group_size": 64, "max_new_tokens": 1}
-    run = train(tiny_model, tmp_path / "run", [source], [lambda completion: 0], **settings)
+    run = train(tiny_model, tmp_path / "run", [Teacher(source)], [lambda completion: 0], **settings)
     assert len([row["teacher/term"] for row in run.metrics()]) == 40
 
     start, task = load(tiny_model), kit.load_task("lookup")
