@@ -155,11 +155,11 @@ SCHEDULES: Mapping[str, Mapping[str, Any]] = {
     "auto": {},
     "smoke": {},
     "full": {
-        "warm_start_steps": 900,
+        "warm_start_steps": 1200,
         "warm_start_batch": 2,
         "warm_start_learning_rate": 4e-4,
         "demonstrations": "expert",
-        "steps": 200,
+        "steps": 100,
         "groups": 4,
         "learning_rate": 1e-4,
         "lr_schedule": "linear",
@@ -168,7 +168,7 @@ SCHEDULES: Mapping[str, Mapping[str, Any]] = {
         "curriculum": "adaptive",
         "eval_episodes": 32,
         "eval_seeds": 3,
-        "validate_every": 100,
+        "validate_every": 50,
     },
 }
 

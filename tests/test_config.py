@@ -10,7 +10,7 @@ from tests.scripts import settings_table
 
 def test_a_setting_overrides_its_schedule():
     full = configure(schedule="full", groups=2)
-    assert (full.levels, full.steps, full.eval_seeds, full.groups) == (0, 200, 3, 2)
+    assert (full.levels, full.steps, full.eval_seeds, full.groups) == (0, 100, 3, 2)
     assert configure().demonstrations == "format"
 
 
