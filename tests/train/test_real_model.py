@@ -4,11 +4,16 @@ import os
 import subprocess
 import sys
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 import kit
 from kit.hardware import Hardware
 from kit.model import adapter
+
+FILES = (
+    "config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json "
+    "special_tokens_map.json vocab.json merges.txt"
+).split()
 
 # Runs the command line, and ends it with status 3 if it turns to the network.
 OFFLINE = """
@@ -25,7 +30,8 @@ runpy.run_module("kit", run_name="__main__")
 
 
 def test_the_default_model_takes_two_steps_on_the_fast_path_and_needs_no_network(tmp_path):
-    snapshot_download(Hardware.default_model, allow_patterns=["*.safetensors", "*.json", "*.txt"])
+    for name in FILES:  # by name, since a mirror may not list a repo
+        hf_hub_download(Hardware.default_model, name)
     (tmp_path / "mine.py").write_text("def length(completion):\n    return len(completion)\n")
     flags = (
         "train --reward mine.py:length --warm-start-steps 1 --warm-start-batch 1 --steps 2 "
