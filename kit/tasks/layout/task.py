@@ -20,6 +20,7 @@ from kit.tasks.layout.reader import EXAMPLE, parse_pages
 from kit.tasks.layout.search import greedy_edit, random_edit
 from kit.tasks.layout.svg import draw
 from kit.tasks.layout.templates import FAMILIES
+from kit.tasks.layout.variety import varied
 from kit.types import SPLITS, Episode, KitError, Policy, Problem, Reward, Scorecard, Scripted, Task
 
 _PAGE = TypeAdapter(Page)
@@ -110,6 +111,9 @@ class LayoutTask(Task):
         else:
             unseen = problem.split == "unseen"
             page = flawed_page(problem.data["family"], problem.level, problem.seed, unseen)
+            # A third of the easiest training pages. Saved runs are checked on the first ones.
+            if (problem.split, problem.level) == ("train", 0) and problem.index // 32 % 3 == 2:
+                page = varied(page, problem.seed)
         return LayoutEnv(page, problem.level, self.reward)
 
     def lead_in(self, problem: Problem, rng: random.Random) -> list[str]:
