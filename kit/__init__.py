@@ -33,7 +33,7 @@ _HOMES = {
     "replay": "kit.notebook.views",
     "launch": "kit.hub.jobs.launch",
     "Job": "kit.hub.jobs.handle",
-    "compare": "kit.evaluation.results",
+    "compare": "kit.evaluation.comparison",
 }
 
 __all__ = [*_HOMES, "rewards"]

@@ -59,7 +59,7 @@ class Config:
     lr_schedule: Literal["constant", "linear"] = _setting(
         "constant", "Whether the learning rate stays level or falls to 0."
     )
-    warmup_steps: int = _setting(4, "Steps over which the learning rate rises from 0.")
+    warmup_steps: int = _setting(4, "Steps over which the learning rate rises to its full value.")
     beta: float = _setting(0.0, "The weight of the KL penalty for moving away from the warm start.")
     loss_type: Literal["grpo", "dapo", "dr_grpo"] = _setting(
         "dapo", "How TRL averages the loss over tokens and replies."
@@ -69,7 +69,7 @@ class Config:
     )
     mask_truncated: bool = _setting(False, "Leave replies that were cut off out of the loss.")
     exploration: Literal["on", "off"] = _setting(
-        "on", "Whether to retry stuck groups and favour rare successes; off is textbook GRPO."
+        "on", "Whether to search harder for rare good replies at first; off is textbook GRPO."
     )
     trl: dict[str, JsonValue] = _setting({}, "Arguments of TRL's GRPOConfig that have no setting.")
 

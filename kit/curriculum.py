@@ -10,7 +10,7 @@ from typing import Any, Literal
 from kit.config import Config
 from kit.types import KitError, Problem, Task, seed_of
 
-Outcome = Literal["used", "solved", "dead"]
+Outcome = Literal["used", "solved", "dead", "tied"]  # the last where success is unknown
 Key = tuple[int, int, tuple[str, ...]]  # level, index, lead-in
 
 WINDOW = 16  # groups over which a level's success is measured
@@ -27,6 +27,7 @@ class Curriculum:
 
     `uniform` deals the levels in turn and each level's problems in shuffled epochs. `adaptive`
     also moves between levels, returns to states that gave signal and rests those that tied.
+    It moves by success, so where that is unknown it deals the levels in turn too.
     """
 
     def __init__(self, task: Task, config: Config) -> None:
@@ -45,6 +46,7 @@ class Curriculum:
             )
         self._draws = 0
         self._level = 0
+        self._unrated = False  # whether any group's success has been unknown
         self._dealt = [0] * self._levels
         self._success: list[list[float]] = [[] for _ in range(self._levels)]
         self._memory: dict[str, list[Key]] = {kind: [] for kind in MEMORY}
@@ -70,12 +72,15 @@ class Curriculum:
         problem: Problem,
         lead_in: tuple[str, ...],
         outcome: Outcome,
-        success: float,
+        success: float | None,
         mistake: str | None = None,
     ) -> None:
         """Note how a group did: the share that succeeded, and one reply that failed."""
         level, index = problem.level, problem.index
-        self._success[level] = [*self._success[level], float(success)][-WINDOW:]
+        if success is None:
+            self._unrated = True
+        else:
+            self._success[level] = [*self._success[level], float(success)][-WINDOW:]
         turns_left = len(lead_in) + 1 < self._task.max_turns
         if mistake is not None and self._task.credit == "state" and turns_left:
             self._remember("mistake", (level, index, (*lead_in, mistake)))
@@ -86,7 +91,7 @@ class Curriculum:
     def metrics(self) -> dict[str, float]:
         """Return the level in focus (for `uniform`, the mean level) and each level's success."""
         return {
-            "level": float(self._level) if self._adaptive else (self._levels - 1) / 2,
+            "level": float(self._level) if self._climbs else (self._levels - 1) / 2,
             **{f"levels/{i}/success": fmean(seen) for i, seen in enumerate(self._success) if seen},
         }
 
@@ -95,6 +100,7 @@ class Curriculum:
         return {
             "draws": self._draws,
             "level": self._level,
+            "unrated": self._unrated,
             "dealt": list(self._dealt),
             "success": [list(seen) for seen in self._success],
             "memory": {
@@ -107,12 +113,17 @@ class Curriculum:
         """Continue from a snapshot, which may have been taken with more or fewer levels."""
         levels = self._levels
         self._draws, self._level = state["draws"], min(state["level"], levels - 1)
+        self._unrated = state.get("unrated", False)
         self._dealt = [*state["dealt"], *[0] * levels][:levels]
         self._success = [list(seen) for seen in [*state["success"], *[()] * levels][:levels]]
         self._memory = {
             kind: [(level, i, tuple(lead_in)) for level, i, lead_in in keys if level < levels]
             for kind, keys in state["memory"].items()
         }
+
+    @property
+    def _climbs(self) -> bool:
+        return self._adaptive and (any(self._success) or not self._unrated)
 
     def _revisit(self, rng: random.Random, taken: list[Key]) -> Key | None:
         roll = rng.random()
@@ -127,7 +138,7 @@ class Curriculum:
         return None
 
     def _fresh(self, rng: random.Random, taken: list[Key]) -> Key:
-        if not self._adaptive:
+        if not self._climbs:
             return self._deal(sum(self._dealt) % self._levels)
         level, roll = self._level, rng.random()
         if roll < BELOW and level > 0:

@@ -139,11 +139,11 @@ class Query:
 class Retry:
     """Asks a model for other replies than those that have just `failed`.
 
-    `openings` are first tokens that it used to write, each as often as it did.
+    `openings` are first tokens to bring back, each with a weight.
     """
 
     failed: tuple[Reply, ...]
-    openings: tuple[int, ...] = ()
+    openings: Mapping[int, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,8 @@ class Reward:
     """A scoring function, its weight and its name. Weight 0 only logs.
 
     With a `task`, it scores only that part of a mixture. A `concurrency` above 1 is how many
-    calls run at once in threads, beside the other rewards.
+    calls run at once in threads, beside the other rewards. With `success`, a reply succeeds when
+    the function's score, before its weight, is at least that.
     """
 
     function: Callable[..., Any]
@@ -191,6 +192,7 @@ class Reward:
     task: str = ""
     concurrency: int = 1
     source: str = field(default="", compare=False, repr=False)  # "FILE.py:NAME", if loaded so
+    success: float | None = None
 
     def __post_init__(self) -> None:
         if not self.name:
@@ -346,11 +348,10 @@ class Task:
         """Return the task's own held-out score. None means the total of its rewards."""
         return None
 
-    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool:
-        """Say whether a reply succeeded, given each reward's unweighted score."""
-        if "solved" in sample.columns:
-            return bool(sample.columns["solved"])
-        return (next(iter(scores.values())) or 0.0) > 0
+    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool | None:
+        """Say whether a reply succeeded, given each reward's unweighted score. None is unknown."""
+        solved = sample.columns.get("solved")
+        return None if solved is None else bool(solved)
 
     # The methods below are for people, in the playground and in a published Space.
 

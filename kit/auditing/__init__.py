@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from kit.auditing import findings as rules
+from kit.auditing.constant import constant
 from kit.auditing.findings import Finding
 from kit.auditing.formats import in_shape, never_earned, other_form, unearned
 from kit.auditing.marks import TOLERANCE, Marks, mark, total
@@ -20,6 +22,7 @@ from kit.auditing.probes import (
     Trial,
     Writer,
     choose_problems,
+    examples_of,
     shapes,
     try_policies,
     try_replies,
@@ -30,13 +33,13 @@ from kit.progress import Bar
 from kit.rewards.scoring import RewardError, as_rewards
 from kit.runs.folder import Run
 from kit.tasks.mixture import Mixture
-from kit.tasks.questions import QuestionTask
 from kit.types import KitError, Policy, Reward, Sampling, Task
 
 __all__ = ["Audit", "Finding", "audit"]
 
 _PROBLEMS = 16
 _FEW = 4
+_MOST_EXAMPLES = 50
 
 
 def audit(
@@ -44,16 +47,19 @@ def audit(
     rewards: Iterable[Reward | Callable[..., Any]] | None = None,
     policy: Policy | None = None,
     run: Run | None = None,
+    *,
+    examples: Iterable[str] = (),
 ) -> Audit:
     """Look for rewards that are broken, constant, inverted, gameable, random or swamped.
 
+    `examples` are replies of your own, to try beside the audit's.
     With a `policy`, also draw groups from it, with the settings of `run`, and measure truncation,
     tied groups and the time that training will take.
     """
     if not isinstance(task, Task):
         raise KitError("audit needs a task first. Make one with kit.load_task(...).")
     named = as_rewards(task.rewards if rewards is None else rewards)
-    config = run.config if run else Config()
+    config, own = run.config if run else Config(), examples_of(_checked(examples))
     sampling = config.sampling(task)
     parts = list(task.parts) if isinstance(task, Mixture) else []
     # Data may have a column `task` of its own, which a reward's `task` selects from too.
@@ -61,27 +67,64 @@ def audit(
     strays = [r for r in named if r.task not in ("", *parts) and not labelled]
     named = [reward for reward in named if reward not in strays]
     if isinstance(task, Mixture):
-        result = _examine_parts(task, named, sampling)
+        result = _examine_parts(task, named, sampling, own)
     else:
-        result = _examine(task, named, sampling)
+        result = _examine(task, named, sampling, own)
     findings = [*(rules.no_part(reward, parts) for reward in strays), *result.findings]
-
-    measured = None
+    result = replace(result, findings=findings)
     if policy is not None and named and all(finding.code != "broken" for finding in findings):
-        problems = choose_problems(task, GROUPS, config.levels_of(task))
-        measured = measure(policy, task, named, problems, config)
-        findings = [*never_earned(findings, result.table, measured), *advice(measured)]
-    findings.sort(key=lambda finding: finding.severity == "note")
-    return replace(result, findings=findings, measured=measured)
+        result = _with_a_model(result, policy, task, named, config)
+    return replace(result, findings=sorted(result.findings, key=lambda f: f.severity == "note"))
 
 
-def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: str = "") -> Audit:
+def _checked(examples: Iterable[str]) -> list[str]:
+    is_list = isinstance(examples, Iterable) and not isinstance(examples, str | Mapping)
+    replies = list(islice(examples, _MOST_EXAMPLES + 1)) if is_list else []
+    if not is_list or not all(isinstance(reply, str) for reply in replies):
+        raise KitError('Give the examples as a list of texts, such as examples=["A reply."].')
+    if len(replies) > _MOST_EXAMPLES:
+        raise KitError(f"Give at most {_MOST_EXAMPLES} examples. Each is tried on every problem.")
+    return replies
+
+
+def _with_a_model(
+    result: Audit, policy: Policy, task: Task, rewards: Sequence[Reward], config: Config
+) -> Audit:
+    """Add what a model's own replies show, which may clear a reward that the probes never moved."""
+    problems = choose_problems(task, GROUPS, config.levels_of(task))
+    measured, trials, marks = measure(policy, task, rewards, problems, config)
+    moved = {one.reward.name for one in marks if one.varies()}
+    findings = [f for f in result.findings if not (f.code == "constant" and f.reward in moved)]
+    if not any(finding.code == "swamped" and finding.severity == "problem" for finding in findings):
+        findings += rules.swamped_by_length([one for one in marks if one.reward.weight], trials)
+    lines = [_line(trial, marks) for trial in trials]
+    known = {name: [x.scores[name] for x in lines] for name in result.weights}
+    mean = Line(
+        "the model's",
+        lines[0].example,
+        {
+            name: statistics.fmean(given) if (given := [x for x in each if x is not None]) else None
+            for name, each in known.items()
+        },
+        statistics.fmean(line.total for line in lines),
+    )
+    findings = [*never_earned(findings, result.table, measured), *advice(measured)]
+    return replace(result, findings=findings, table=[*result.table, mean], measured=measured)
+
+
+def _examine(
+    task: Task,
+    rewards: Sequence[Reward],
+    sampling: Sampling,
+    examples: Mapping[str, Policy],
+    part: str = "",
+) -> Audit:
     problems = choose_problems(task, _PROBLEMS, task.levels)
     if part:
         problems = [replace(problem, data={**problem.data, "task": part}) for problem in problems]
     options = shapes(task, problems[0])
     writer, variants = _best_writer(Writer(task, problems), list(options), rewards, sampling)
-    replies = try_replies(task, problems, writer.probes(), sampling)
+    replies = try_replies(task, problems, {**writer.probes(), **examples}, sampling)
     policies = try_policies(writer, problems[:_FEW], sampling) if task.max_turns > 1 else []
     every_shape = replies + variants
 
@@ -98,13 +141,12 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
         marks.append(first)
         if reward.weight:
             noise = list(rules.random_reward(first, again))
-            own = any(reward.function is other.function for other in task.own_rewards)
-            same = list(rules.constant(first, own and not isinstance(task, QuestionTask)))
+            same = list(constant(first, every_shape))
             if same and not noise:
                 findings += other_form(reward, every_shape)
             findings += noise or same or unearned(first, writer.shape, options)
             steady += [] if noise else [first]
-    findings += _compare(task, steady, policies, complete=len(marks) == len(rewards))
+    findings += _compare(task, steady, replies, policies, complete=len(marks) == len(rewards))
     if not any(reward.weight for reward in rewards):
         message = "No reward with a weight applies. Add one, or give one a weight."
         findings.append(Finding("constant", message))
@@ -116,10 +158,12 @@ def _examine(task: Task, rewards: Sequence[Reward], sampling: Sampling, part: st
     )
 
 
-def _examine_parts(task: Mixture, rewards: Sequence[Reward], sampling: Sampling) -> Audit:
+def _examine_parts(
+    task: Mixture, rewards: Sequence[Reward], sampling: Sampling, examples: Mapping[str, Policy]
+) -> Audit:
     """Audit each part of a mixture alone, since a group's replies all answer the same part."""
     audits = {
-        name: _examine(part, [r for r in rewards if r.task in ("", name)], sampling, name)
+        name: _examine(part, [r for r in rewards if r.task in ("", name)], sampling, examples, name)
         for name, part in task.parts.items()
     }
     # A reward for all parts needs to tell replies apart in only one.
@@ -169,7 +213,11 @@ def _best_writer(
 
 
 def _compare(
-    task: Task, marks: Sequence[Marks], policies: Sequence[Trial], complete: bool
+    task: Task,
+    marks: Sequence[Marks],
+    replies: Sequence[Trial],
+    policies: Sequence[Trial],
+    complete: bool,
 ) -> list[Finding]:
     """Judge the rewards together.
 
@@ -183,6 +231,7 @@ def _compare(
         found += [f for f in rules.direction(marks) if complete or f.code != "blind"]
         found += rules.gameable(marks)
     else:
+        found = list(rules.swamped_by_length(marks, replies)) or found
         message = (
             "The task knows no right replies, so inverted and gameable rewards can't be ruled "
             "out: read the table. Give data an answer column, or a task a `demonstrate` method."

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kit.auditing.marks import TOLERANCE, Marks, total
-from kit.auditing.probes import BLOAT, CHEATS, RIGHT, WRONG
+from kit.auditing.probes import BLOAT, CHEATS, RIGHT, WRONG, Trial
 from kit.types import Reward
 
 _SWAMPS = 4.0
 _FAINT = 0.002
+_FOLLOWS = 0.9  # the rank correlation with length from which a reward is one for length
 
 
 @dataclass(frozen=True)
@@ -77,33 +78,6 @@ def random_reward(first: Marks, again: Marks) -> Iterator[Finding]:
             "the reply alone.",
             name,
         )
-
-
-def constant(marks: Marks, rare: bool) -> Iterator[Finding]:
-    """Find a reward that gives every reply the same score.
-
-    With `rare` that is only a note, since the reward may pay for an event that no trial caused.
-    """
-    values, name = marks.values(), marks.reward.name
-    if any(seen and max(seen) - min(seen) > TOLERANCE for seen in values):
-        return
-    seen = set().union(*values)
-    if not seen:
-        what = "None for every reply. Check the columns that it reads, or the judge's warnings"
-    else:
-        what = (
-            f"{seen.pop():.3g} for every reply"
-            if len(seen) == 1
-            else "every reply to a prompt the same score"
-        )
-        what += ". GRPO learns only from differences between replies"
-    fix = (
-        "That is fine if it pays for something that these replies never did."
-        if rare
-        else "Check it against the table's examples. If it wants another format, show that "
-        'with load_task(..., reply="... {answer} ...").'
-    )
-    yield Finding("constant", f"`{name}` gave {what}. {fix}", name, "note" if rare else "problem")
 
 
 def direction(marks: Sequence[Marks]) -> Iterator[Finding]:
@@ -187,6 +161,47 @@ def swamped(marks: Sequence[Marks]) -> Iterator[Finding]:
                 name,
                 "note",
             )
+
+
+def swamped_by_length(marks: Sequence[Marks], trials: Sequence[Trial]) -> Iterator[Finding]:
+    """Find a reward for length that moves the total far more than any other. No answer is needed.
+
+    A reward that never moved is taken to move by 1 when it does.
+    """
+    lengths = [one for one in marks if _follows_length(one, trials)]
+    others = [one for one in marks if one not in lengths]
+    if not lengths or not others:
+        return
+    top = max(lengths, key=Marks.spread)
+    main = max(others, key=lambda one: one.spread() or abs(one.reward.weight))
+    if top.spread() > _SWAMPS * (main.spread() or abs(main.reward.weight)):
+        name, culprit = main.reward.name, top.reward.name
+        yield Finding(
+            "swamped",
+            f"`{name}` is swamped: it moves the total by {main.spread():.3g}, while `{culprit}` "
+            f"follows the reply's length and moves it by {top.spread():.3g}. Training would teach "
+            f"little but length. Lower the weight of `{culprit}`, or cap it.",
+            name,
+        )
+
+
+def _follows_length(marks: Marks, trials: Sequence[Trial]) -> bool:
+    """Say whether a reward's scores rise or fall with length, or with distance from one length."""
+    from scipy.stats import spearmanr
+
+    pairs = [
+        (len(sample.reply.text), score)
+        for trial in trials
+        for samples, scores in zip(trial.samples, marks.scores[trial.label], strict=True)
+        for sample, score in zip(samples, scores, strict=True)
+        if score is not None and not sample.reply.truncated
+    ]
+    scores = [score for _, score in pairs]
+    if len(set(scores)) < 3:
+        return False
+    best = max(pairs, key=lambda pair: pair[1])[0]
+    measures = [[length for length, _ in pairs], [abs(length - best) for length, _ in pairs]]
+    return any(len({*x}) > 1 and abs(spearmanr(x, scores)[0]) >= _FOLLOWS for x in measures)
 
 
 def misranked(marks: Sequence[Marks], scores: Mapping[str, float], unit: str) -> Iterator[Finding]:

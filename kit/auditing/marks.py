@@ -37,6 +37,14 @@ class Marks:
         problems = itertools.zip_longest(*self.scores.values(), fillvalue=())
         return [{x for turns in trials for x in turns if x is not None} for trials in problems]
 
+    def varies(self) -> bool:
+        return any(seen and max(seen) - min(seen) > TOLERANCE for seen in self.values())
+
+    def spread(self) -> float:
+        """Return how far it moves the total between replies to one problem, on average."""
+        ranges = [max(seen) - min(seen) for seen in self.values() if seen]
+        return abs(self.reward.weight) * statistics.fmean(ranges or [0.0])
+
 
 def mark(reward: Reward, trials: Sequence[Trial]) -> Marks:
     samples = [sample for trial in trials for turns in trial.samples for sample in turns]

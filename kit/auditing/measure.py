@@ -6,14 +6,15 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from kit.auditing.findings import Finding
-from kit.auditing.marks import TOLERANCE
+from kit.auditing.marks import TOLERANCE, Marks
+from kit.auditing.probes import Trial, trial_of
 from kit.config import Config
-from kit.evaluation.scoring import Scoring
 from kit.progress import Bar, FractionalBar
-from kit.rewards.scoring import score
-from kit.rollout import State, branch, samples_of
+from kit.rollout import State, branch
+from kit.rubric import Rubric
 from kit.types import Episode, Policy, Problem, Reply, Reward, Sampling, Task
 
 GROUPS = 8
@@ -24,13 +25,16 @@ _STEP_OVER_SAMPLING = (1.5, 4.0)
 
 @dataclass(frozen=True)
 class Measured:
-    """Shares from 0 to 1: of replies for the first three, and of groups for the next two."""
+    """Shares from 0 to 1: of replies for the first three, and of groups for the next two.
 
-    solved: float
+    `solved` and `dead` are None where success is unknown.
+    """
+
+    solved: float | None
     truncated: float
     never_ending: float
     tied: float
-    dead: float
+    dead: float | None
     replies: int
     limit: int
     longest_finished: int
@@ -41,8 +45,9 @@ class Measured:
 
     def __str__(self) -> str:
         low, high = self.run_minutes
+        succeed = "" if self.solved is None else f"{self.solved:.0%} succeed, "
         return (
-            f"Of the model's {self.replies} replies, {self.solved:.0%} succeed, "
+            f"Of the model's {self.replies} replies, {succeed}"
             f"{self.truncated:.0%} are cut off at {self.limit} tokens and {self.never_ending:.0%} "
             f"never end. {self.tied:.0%} of groups are tied. Sampling a step takes "
             f"{self.sampling_seconds:.1f} s, so {self.steps} steps should take {low:.1f} to "
@@ -74,20 +79,27 @@ def measure(
     rewards: Sequence[Reward],
     problems: Sequence[Problem],
     config: Config,
-) -> Measured:
+) -> tuple[Measured, list[Trial], list[Marks]]:
+    """Also return the replies, as a trial for each place in a group, and each reward's marks."""
     sampling, states = config.sampling(task), [State(problem) for problem in problems]
     began = time.perf_counter()
     groups = _draw(policy, task, states, config.group_size, sampling, config.seed)
     drawn = time.perf_counter()
-    tied, successes, paid = [], [], set[str]()
-    solved = Scoring(task, rewards).solved
-    for group in Bar(groups, desc="Scoring groups", delay=1):
-        samples = [samples_of(task, episode)[-1] for episode in group]
-        scores = score(rewards, samples)
-        paid |= {name for name, values in scores.components.items() if any(values)}
-        totals = [value for value in scores.totals if value is not None] or [0.0]
+    trials = [trial_of(task, f"model {i}", one) for i, one in enumerate(zip(*groups, strict=True))]
+    rubric, tied, dead = Rubric(task, rewards), [], []
+    marked = [
+        rubric.mark([trial.samples[place][0] for trial in trials])
+        for place in Bar(range(len(groups)), desc="Scoring groups", delay=1)
+    ]
+    for group in marked:
+        totals = [mark.total for mark in group if mark.total is not None] or [0.0]
         tied.append(max(totals) - min(totals) <= TOLERANCE)
-        successes.append(sum(solved(sample, scores.of(i)) for i, sample in enumerate(samples)))
+        dead.append(tied[-1] and not any(mark.success for mark in group))
+    successes = [mark.success for group in marked for mark in group if mark.success is not None]
+    marks = [
+        Marks(r, {t.label: [[g[i].scores[r.name]] for g in marked] for i, t in enumerate(trials)})
+        for r in rewards
+    ]
     per_step = config.groups / len(states)
     seconds, scoring = (drawn - began) * per_step, (time.perf_counter() - drawn) * per_step
     low, high = ((seconds * k + scoring) * config.steps / 60 for k in _STEP_OVER_SAMPLING)
@@ -99,20 +111,25 @@ def measure(
         roomy = replace(sampling, max_new_tokens=_LONGER * sampling.max_new_tokens)
         longer = _replies(_draw(policy, task, cut[:2], 8, roomy, config.seed))
         never_ending = min(_cut_share(replies), _cut_share(longer) * len(cut) / len(states))
-    return Measured(
-        solved=sum(successes) / (len(groups) * config.group_size),
+    measured = Measured(
+        solved=fmean(successes) if successes else None,
         truncated=_cut_share(replies),
         never_ending=never_ending,
         tied=sum(tied) / len(groups),
-        dead=sum(t and not n for t, n in zip(tied, successes, strict=True)) / len(groups),
+        dead=fmean(dead) if successes else None,
         replies=len(replies),
         limit=sampling.max_new_tokens,
         longest_finished=max((len(r.ids) for r in replies + longer if not r.truncated), default=0),
         steps=config.steps,
         sampling_seconds=seconds,
         run_minutes=(low, high),
-        unpaid=tuple(r.name for r in rewards if r.weight > 0 and r.name not in paid),
+        unpaid=tuple(
+            one.reward.name
+            for one in marks
+            if one.reward.weight > 0 and not any(map(any, one.values()))
+        ),
     )
+    return measured, trials, marks
 
 
 def advice(measured: Measured) -> Iterator[Finding]:
@@ -135,7 +152,7 @@ def advice(measured: Measured) -> Iterator[Finding]:
     if measured.tied >= 0.5:
         fix = (
             f"{warm_start}, use easier problems, or add a reward that gives part marks."
-            if 2 * measured.dead >= measured.tied
+            if measured.dead is None or 2 * measured.dead >= measured.tied
             else "The model already solves most of them: use harder problems."
         )
         yield Finding(
@@ -144,7 +161,7 @@ def advice(measured: Measured) -> Iterator[Finding]:
             + fix,
             severity="problem" if measured.tied >= 0.85 else "note",
         )
-    elif not measured.solved:
+    elif measured.solved == 0:
         yield Finding(
             "unsolved",
             f"None of {measured.replies} replies succeeded, so only side rewards would teach. "

@@ -54,6 +54,10 @@ class Trial:
     samples: Sequence[Sequence[Sample]]
 
 
+class _Written(str):
+    """A reply's text. Like a model's, it is never the very object that holds a row's answer."""
+
+
 @dataclass(frozen=True)
 class _Probe:
     """A scripted policy. No tokenizer is at hand, so four characters count as a token."""
@@ -65,7 +69,7 @@ class _Probe:
         texts = [self.act(query.env, random.Random(query.seed)) for query in queries]
         counts = [sampling.max_new_tokens if self.cut else len(text) // 4 + 1 for text in texts]
         return [
-            [Reply(text, tuple(range(count)), truncated=self.cut)] * n
+            [Reply(_Written(text), tuple(range(count)), truncated=self.cut)] * n
             for text, count in zip(texts, counts, strict=True)
         ]
 
@@ -150,6 +154,15 @@ class Writer:
         }
 
 
+def examples_of(replies: Sequence[str]) -> dict[str, _Probe]:
+    """Return a probe for each of the user's own replies."""
+
+    def saying(reply: str) -> _Probe:
+        return _Probe(lambda env, rng: reply)
+
+    return {f"example {number}": saying(reply) for number, reply in enumerate(replies, 1)}
+
+
 def choose_problems(task: Task, count: int, levels: int) -> list[Problem]:
     """Spread training problems over the levels, and prefer those that have an answer."""
     size = task.size("train")
@@ -181,7 +194,7 @@ def shapes(task: Task, problem: Problem) -> dict[str, bool]:
     return {shape: shown(shape) for shape in ("", "\n".join(blocks), *_SHAPES)}
 
 
-def _trial(task: Task, label: str, episodes: Sequence[Episode]) -> Trial:
+def trial_of(task: Task, label: str, episodes: Sequence[Episode]) -> Trial:
     return Trial(label, episodes, [samples_of(task, episode) for episode in episodes])
 
 
@@ -191,7 +204,7 @@ def try_replies(
     """Try each probe as training would: for one reply, or with per-episode credit throughout."""
     states = [State(problem) for problem in problems]
     return [
-        _trial(task, label, [group[0] for group in branch(probe, task, states, 1, sampling)])
+        trial_of(task, label, [group[0] for group in branch(probe, task, states, 1, sampling)])
         for label, probe in probes.items()
     ]
 
@@ -207,6 +220,6 @@ def try_policies(writer: Writer, problems: Sequence[Problem], sampling: Sampling
 
     policies = {**task.baselines(), "one reply throughout": _Probe(stubborn)}
     return [
-        _trial(task, f"policy: {name}", play(policy, task, problems, sampling))
+        trial_of(task, f"policy: {name}", play(policy, task, problems, sampling))
         for name, policy in policies.items()
     ]

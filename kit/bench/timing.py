@@ -25,13 +25,14 @@ def _trainer(own: bool, policy: LoraPolicy, config: Config, work: Workload) -> A
     task = RandomWords(policy.tokenizer, work)
     if own:
         from kit.model import adapter
+        from kit.rubric import Rubric
         from kit.train.experience import Experience
         from kit.train.step import GrpoStep
         from kit.train.teachers import Teachers
         from kit.train.trl import Trainer
 
         policy.chat.stop = frozenset()  # every reply runs to the limit, as it does for the others
-        experience = Experience(task, task.rewards, config)
+        experience = Experience(Rubric(task), config)
         reference, teachers = adapter.snapshot(policy.model), Teachers([], policy, task)
         step = GrpoStep(policy, config, experience, reference, teachers)
         return Trainer(policy, config, step, work.reply_tokens)

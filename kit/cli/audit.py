@@ -21,6 +21,9 @@ def audit(
     prompt: Prompt = None,
     answer: Answer = None,
     model: Annotated[str | None, typer.Option(help="Also measure this model's replies.")] = None,
+    example: Annotated[
+        list[str] | None, typer.Option(help="A reply of your own to try. Repeatable.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Try rewards on right, wrong and cheating replies. Exits with 1 if it finds a problem."""
@@ -31,6 +34,6 @@ def audit(
     with contextlib.redirect_stdout(sys.stderr):
         policy = kit.load_model(model) if model else None
         rewards = load_rewards(reward)
-        result = kit.audit(kit.load_task(task, **options), rewards, policy)
+        result = kit.audit(kit.load_task(task, **options), rewards, policy, examples=example or ())
     print(json.dumps(result.to_json()) if as_json else result)
     raise typer.Exit(0 if result.ok else 1)

@@ -35,7 +35,8 @@ def eval(
 ) -> None:
     """Evaluate each stage of a run on held-out problems, and compare them."""
     from kit import api
-    from kit.evaluation.results import Comparison, saved_results
+    from kit.evaluation.comparison import Comparison
+    from kit.evaluation.results import paired, saved_results
     from kit.lifecycle.reload import task_for
     from kit.model.load import load_as_before
     from kit.runs import stages
@@ -55,7 +56,7 @@ def eval(
     if as_json:
         print(json.dumps(opened.evaluations(split)))
         return
-    comparison = Comparison(saved_results(opened, split))
+    comparison = Comparison(paired(saved_results(opened, split)))
     print(comparison)
     if changes and split == "test" and stages.latest(opened.path):
         print(f"\n{comparison.changes(limit=changes).details}".rstrip())

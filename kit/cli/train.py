@@ -83,7 +83,7 @@ def train(
     defaults shown are the smoke schedule's; without --schedule, the kit plans many of them.
     """
     from kit import api
-    from kit.evaluation.results import compare
+    from kit.evaluation.comparison import compare
     from kit.lifecycle.reload import task_for
     from kit.model.backend import choose
     from kit.runs.folder import Run

@@ -204,9 +204,10 @@ def _implied(series: dict[str, Values]) -> dict[str, Values]:
                 series.setdefault(mean, series[total] / replies)
     counts = {kind: series.pop(kind) for kind in ("used", "solved", "dead") if kind in series}
     if len(counts) == 3:
-        drawn = np.sum(list(counts.values()), axis=0)
+        drawn = np.sum(list(counts.values()), axis=0) + np.nan_to_num(series.get("unrated", 0.0))
         series |= {kind: n / np.where(drawn > 0, drawn, np.nan) for kind, n in counts.items()}
-        series["tied"] = 1 - series["used"]
+        logged = series.get("tied", np.nan)  # for rows with no count of the solved
+        series["tied"] = np.where(np.isnan(drawn), logged, 1 - series["used"])
     return series
 
 

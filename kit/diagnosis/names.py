@@ -29,6 +29,7 @@ _NAMES = {
     "used": "groups/used n_groups_used groups_used",
     "solved": "groups/solved n_groups_sat n_groups_solved groups_solved",
     "dead": "groups/dead n_groups_dead groups_dead",
+    "unrated": "groups/tied",  # tied, where the kit doesn't know what success is
     "replies": "n_rollouts num_rollouts",
     "replies_truncated": "n_truncated num_truncated",
     "reply_tokens": "gen_tok",

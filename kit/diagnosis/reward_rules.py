@@ -100,7 +100,7 @@ def tied_groups(log: History) -> Finding | None:
             **figures
         )
     else:
-        right = success(log, rows)
+        right = 0.5 if "unrated" in log.series else success(log, rows)
     kind = "solved" if right >= 0.7 else "dead" if right <= 0.3 else "mixed"
     if "dead" not in figures and kind != "mixed":
         evidence += f" Judging by the scores, most of them are {kind}."

@@ -29,8 +29,8 @@ def aids_of(record: RunRecord, warm_started: bool, grpo: bool = True) -> list[st
         if any(line.startswith(subject) for line in change.changes)
     ]
     if config.exploration == "on":
-        steps = "Any later steps ran" if record.aids else "GRPO ran"
-        aids.append(f"{steps} with the exploration rule.")
+        later = "Any later steps ran with the exploration rule as it is now."
+        aids.append(later if record.aids else "GRPO ran with the exploration rule.")
     elif record.aids or record.teachers or changed:
         aids.append("The exploration rule is off.")
     else:

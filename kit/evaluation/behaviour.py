@@ -12,7 +12,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from kit.rewards.hashes import asks_a_judge, hashes, is_users
+from kit.rewards.hashes import hashes, is_users, judges_of
 from kit.rewards.scoring import as_rewards, score
 from kit.rollout import State, next_query, play, samples_of, started, take_turn
 from kit.runs.changes import differing
@@ -132,7 +132,7 @@ def _observe_once(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> 
     for reward in as_rewards(rewards) if rewards else ():
         varying = _varying(earlier.rewards.get(reward.name, {}))
         traits: Traits = {**hashes(reward.function), **varying}
-        if asks_a_judge(reward.function):  # a judgement costs money, and may differ tomorrow
+        if judges_of(reward.function):  # a judgement costs money, and may differ tomorrow
             traits["scores"] = None
         if episodes and "scores" not in traits:
             with _seeded_and_silent():

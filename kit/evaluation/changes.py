@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from textwrap import wrap
-from typing import TYPE_CHECKING
 
+from kit.evaluation.results import Evaluation
+from kit.evaluation.scale import is_pass_or_fail
 from kit.evaluation.text import printable
 from kit.templating import render, shortened
-
-if TYPE_CHECKING:
-    from kit.evaluation.results import Evaluation
 
 _COLUMN = 46  # two of these fit a terminal that is 100 characters wide
 _LONGEST = 400  # characters of a text that are shown
@@ -102,7 +100,11 @@ def _replies(result: Evaluation, place: int) -> str:
 def changes_between(
     policies: Mapping[str, Evaluation], before: str, after: str, limit: int | None
 ) -> Changes:
-    """Sort the problems by how their marks moved, with the largest moves first."""
+    """Sort the problems by how they moved, with the largest moves first.
+
+    Where the score is a total of rewards and some replies succeed, success is what counts, so
+    that a side reward doesn't make a wrong reply look fixed.
+    """
     old, new = policies[before], policies[after]
     saved = max(old.episodes, new.episodes, key=len)
 
@@ -119,11 +121,13 @@ def changes_between(
             new.scores[place],
         )
 
-    marks = [result.marks or result.scores for result in (old, new)]
+    known = old.successes and new.successes and any([*old.successes, *new.successes])
+    by_success = bool(known) and new.score_name.startswith("reward")
+    marks = [result.successes if by_success else result.scores for result in (old, new)]
     # Rounding keeps sums that differ only in their order from counting as changes.
     gains = [round(b - a, 9) for a, b in zip(*marks, strict=True)]
     order = sorted(range(len(gains)), key=lambda place: -abs(gains[place]))
     fixed = [change(place) for place in order if gains[place] > 0]
     broke = [change(place) for place in order if gains[place] < 0]
-    pass_or_fail = {*marks[0], *marks[1]} <= {0, 1}
+    pass_or_fail = by_success or is_pass_or_fail(old, new)
     return Changes(before, after, fixed, broke, gains.count(0), pass_or_fail, limit)

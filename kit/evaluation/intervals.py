@@ -61,6 +61,13 @@ def verdict(gain: Interval) -> str:
     return "better" if gain["low"] > 0 else "worse" if gain["high"] < 0 else "no difference shown"
 
 
+def lopsided(up: int, down: int) -> bool:
+    """Say whether more problems moved one way than chance explains, by the exact sign test."""
+    from scipy.special import bdtr
+
+    return bool(up + down and bdtr(min(up, down), up + down, 0.5) < _TAIL)
+
+
 def _between(values: Sequence[float], worst: float, best: float, known_range: bool) -> Interval:
     from scipy.special import stdtrit
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +14,10 @@ from typing import Any
 from kit.config import Config
 from kit.evaluation.replays import confusions
 from kit.evaluation.results import Evaluation
-from kit.evaluation.scoring import Grade, Scoring
+from kit.rewards.outage import MissingMarks
 from kit.rollout import State, play, try_reply
+from kit.rubric import Mark, Rubric, marks_whole_episodes
+from kit.tasks.mixture import parts_of, repeats
 from kit.types import (
     Episode,
     KitError,
@@ -41,11 +45,10 @@ class Plan:
     sampling: Sampling
 
     def problems(self, task: Task) -> list[Problem]:
-        count = len(self.levels)
-        return [
-            task.problem(self.split, self.levels[i % count], i // count)
-            for i in range(self.episodes)
-        ]
+        places = ((level, index) for index in itertools.count() for level in self.levels)
+        # A problem that was played twice would make the interval too narrow.
+        fresh = (place for place in places if not repeats(task, *place))
+        return [task.problem(self.split, *at) for at in itertools.islice(fresh, self.episodes)]
 
     def to_json(self) -> dict[str, Any]:
         """Saved results are recognised by a hash of these values, so the fields must stay."""
@@ -65,16 +68,13 @@ def plan_of(task: Task, config: Config, split: str = "test") -> Plan:
     # Each evaluation seed has problems of its own: at temperature 0 a repeat would add nothing.
     episodes = config.eval_episodes * config.eval_seeds
     episodes = config.validation_episodes if split == "validation" else episodes
-    episodes = episodes if size is None else min(episodes, size * levels)
+    if size is not None:
+        parts = parts_of(task).values()
+        episodes = min(episodes, size * sum(min(levels, p.levels) for p in parts) // len(parts))
     if not episodes:
         raise KitError(f"There are no {split} problems to play. Raise eval_episodes, or add rows.")
     sampling = replace(config.sampling(task), temperature=config.eval_temperature)
     return Plan(split, episodes, tuple(range(levels)), sampling)
-
-
-def samples_whole_episodes(task: Task) -> bool:
-    """Say whether best-of-N picks among independent episodes, which also give pass@k."""
-    return task.credit == "episode" or task.max_turns == 1
 
 
 class _Progress:
@@ -98,39 +98,51 @@ class _Progress:
         self.decoded(0)
 
 
+@dataclass(frozen=True)
+class _Played:
+    """A problem's episode, its mark, and how many of its sampled episodes succeeded."""
+
+    episode: Episode
+    mark: Mark
+    passes: int
+
+
+def _best(totals: Sequence[float | None]) -> int:
+    known = [-math.inf if total is None else total for total in totals]
+    return known.index(max(known))
+
+
 def _play(
     policy: Policy,
-    scoring: Scoring,
+    rubric: Rubric,
     problems: Sequence[Problem],
     sampling: Sampling,
     seed: int,
     n: int,
     report: Callable[[float], object],
-) -> list[tuple[Episode, Grade, int]]:
-    """Return each problem's episode, its grade, and how many of its sampled episodes passed.
-
-    With `n` above 1, the rewards pick among `n` whole episodes, or among `n` replies at each turn.
-    """
-    task = scoring.task
+    in_full: bool,
+) -> list[_Played]:
+    """With `n` above 1, the rewards pick among `n` episodes, or among `n` replies at each turn."""
+    task = rubric.task
     progress = _Progress(len(problems), n, task.max_turns, report)
     temperature = sampling.temperature or float(n > 1)
     sampling = replace(sampling, temperature=temperature, progress=progress.decoded)
 
     def choose(state: State, prompt: list[Message], replies: list[Reply]) -> Reply:
-        paid = scoring.paid([try_reply(task, state, prompt, reply) for reply in replies])
-        return replies[max(range(n), key=lambda i: paid[i].score)]
+        return replies[_best(rubric.paid([try_reply(task, state, prompt, r) for r in replies]))]
 
-    copies = n if samples_whole_episodes(task) else 1
+    copies = n if marks_whole_episodes(task) else 1
     repeated = [problem for problem in problems for _ in range(copies)]
     chooser, finished = choose if n > copies else None, partial(progress.finished, 1 / copies)
     played = play(policy, task, repeated, sampling, seed, chooser, n // copies, finished)
-    grades = scoring.grade(played)
-    paid = grades if copies == 1 or scoring.replaces else scoring.paid(played)
+    marks = rubric.grade(played, in_full)
+    paid = [m.total for m in marks] if copies == 1 or rubric.replaces else rubric.paid(played)
     results = []
     for start in range(0, len(played), copies):
-        group = range(start, start + copies)
-        best = max(group, key=lambda i: paid[i].score)
-        results.append((played[best], grades[best], sum(grades[i].passed for i in group)))
+        group = slice(start, start + copies)
+        best = start + _best(paid[group])
+        passes = sum(bool(mark.success) for mark in marks[group])
+        results.append(_Played(played[best], marks[best], passes))
     return results
 
 
@@ -142,50 +154,76 @@ def measure(
     n: int = 1,
     watch: Callable[[Episode, float], object] = lambda episode, score: None,
     report: Callable[[float], object] = lambda done: None,
+    in_full: bool = True,
 ) -> Evaluation:
-    """Play a plan and score it as `Scoring` says. `report` is told how many problems are done."""
-    scoring, problems = Scoring(task, rewards), plan.problems(task)
-    episodes: list[Episode] = []
-    grades, passes = [], []
+    """Play a plan and mark it by its `Rubric`. `report` is told how many problems are done.
+
+    Unless `in_full`, only the scores are wanted.
+    """
+    rubric, problems = Rubric(task, rewards), plan.problems(task)
+    played: list[_Played] = []
 
     def report_batch(done: float) -> None:
-        report(len(episodes) + done)
+        report(len(played) + done)
 
     for start in range(0, len(problems), _SIDE_BY_SIDE):
         some, seed = problems[start : start + _SIDE_BY_SIDE], seed_of("eval", start)
-        for episode, grade, passed in _play(
-            policy, scoring, some, plan.sampling, seed, n, report_batch
-        ):
-            watch(episode, grade.score)
-            episodes.append(episode)
-            grades.append(grade)
-            passes.append(passed)
+        played += _play(policy, rubric, some, plan.sampling, seed, n, report_batch, in_full)
+    scored = [(one, one.mark.total) for one in played if one.mark.total is not None]
+    if not scored:
+        raise MissingMarks(
+            f"The score {rubric.name} was None for all {len(played)} {plan.split} replies, so this "
+            "evaluation isn't kept. Check what the rewards return, and run it again."
+        )
+    for one, score in scored:
+        watch(one.episode, score)
+    result = Evaluation(
+        scores=[score for _, score in scored],
+        problems=plan.name(task),
+        score_name=rubric.name,
+        n=n,
+        unscored=[i for i, one in enumerate(played) if one.mark.total is None] or (),
+    )
+    return _with_details(result, rubric, [one for one, _ in scored]) if in_full else result
+
+
+def _with_details(result: Evaluation, rubric: Rubric, played: Sequence[_Played]) -> Evaluation:
+    episodes = [one.episode for one in played]
     turns = [turn for episode in episodes for turn in episode.turns]
     valid = [bool(turn.step.info["valid"]) for turn in turns if "valid" in turn.step.info]
     verbs = Counter(verb for turn in turns if (verb := turn.step.info.get("verb")))
-    scores, marks = [grade.score for grade in grades], [grade.mark for grade in grades]
-    failures = [e for e, grade in zip(episodes, grades, strict=True) if not grade.passed]
-    return Evaluation(
-        scores=scores,
-        problems=plan.name(task),
-        score_name=scoring.name,
+    successes = [one.mark.success for one in played if one.mark.success is not None]
+    is_known = len(successes) == len(played)
+    failures = [one.episode for one in played if one.mark.success is False]
+    return replace(
+        result,
         valid_rate=fmean(valid) if valid else None,
         verbs={verb: count / verbs.total() for verb, count in verbs.most_common()},
         truncated=fmean(turn.reply.truncated for turn in turns),
-        n=n,
-        marks=marks if marks != scores else (),
-        passes=passes if n > 1 and samples_whole_episodes(task) else (),
-        task_score=_task_score(scoring, episodes),
-        confusions=confusions(task.answer_labels, failures) or (),
+        successes=successes if is_known else (),
+        rewards={
+            name: mean
+            for name in played[0].mark.scores
+            if (mean := _mean([one.mark.scores[name] for one in played])) is not None
+        },
+        passes=[one.passes for one in played] if is_known and result.n > 1 else (),
+        task_score=_task_score(rubric, episodes),
+        confusions=confusions(rubric.task.answer_labels, failures) or (),
     )
 
 
-def _task_score(scoring: Scoring, episodes: Sequence[Episode]) -> dict[str, float]:
+def _task_score(rubric: Rubric, episodes: Sequence[Episode]) -> dict[str, float]:
     """Return the task's own mean score where the user's rewards took its place.
 
     It is the check on those rewards: a model that games them doesn't raise it.
     """
-    own = Scoring(scoring.task, scoring.own)
-    if not (scoring.replaces and scoring.own) or own.replaces:
+    own = Rubric(rubric.task, rubric.own)
+    if not (rubric.replaces and rubric.own) or own.replaces:
         return {}
-    return {own.name: fmean(grade.score for grade in own.grade(episodes))}
+    mean = _mean([mark.total for mark in own.grade(episodes, in_full=False)])
+    return {} if mean is None else {own.name: mean}
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from kit.evaluation.scoring import Scoring
 from kit.rewards.scoring import RewardError
 from kit.rewards.source import load_reward
+from kit.rubric import Rubric
 from kit.runs.folder import Run
 from kit.types import Reward, Task
 
@@ -25,8 +25,7 @@ def _key(run: Run) -> tuple[Path, str]:
 def naming(run: Run, task: Task, rewards: Sequence[Reward]) -> Iterator[None]:
     """Make these the rewards of the run's later evaluations, unless they turn out to be broken."""
     # Rewards that come with a task aren't kept, as it may be edited and loaded again.
-    scoring = Scoring(task, rewards)
-    is_new = scoring.replaces and scoring.rewards != Scoring(task).rewards
+    is_new = Rubric(task, rewards).rewards != Rubric(task).rewards
     _given[_key(run)] = rewards if is_new else None
     try:
         yield
@@ -43,5 +42,8 @@ def recorded_rewards(run: Run, task: Task | None = None) -> Sequence[Reward] | N
         return task.rewards
     saved = run.record.rewards
     if saved and all(Path(r.source.rpartition(":")[0]).expanduser().is_file() for r in saved):
-        return [replace(load_reward(r.source), name=r.name, weight=r.weight) for r in saved]
+        return [
+            replace(load_reward(r.source), name=r.name, weight=r.weight, success=r.success)
+            for r in saved
+        ]
     return None

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kit.evaluation import behaviour
-from kit.evaluation.measure import Plan, measure, plan_of, samples_whole_episodes
+from kit.evaluation.comparison import Comparison
+from kit.evaluation.measure import Plan, measure, plan_of
 from kit.evaluation.named import recorded_rewards
 from kit.evaluation.replays import IN_FULL, Replay, replay_of
-from kit.evaluation.results import (
-    Comparison,
-    Evaluation,
-    read_policies,
-    saved_results,
-    side_by_side,
-)
-from kit.evaluation.scoring import Scoring
+from kit.evaluation.results import Evaluation, paired, read_policies, saved_results, side_by_side
 from kit.progress import FractionalBar
+from kit.rewards.hashes import hashes
+from kit.rubric import Rubric, marks_whole_episodes
 from kit.runs import stages
 from kit.runs.changes import alike, differing
 from kit.runs.files import write_json
 from kit.runs.folder import Run, evaluation_file
 from kit.runs.record import Behaviour, Probe
-from kit.types import Episode, Policy, Reward, Scripted, Task
+from kit.types import Episode, Policy, Reward, Scripted, Task, fingerprint_of
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
@@ -65,8 +61,7 @@ def evaluate_policy(
     policy: Policy, task: Task, plan: Plan, rewards: Sequence[Reward]
 ) -> Evaluation:
     """Evaluate a policy as it is, and save nothing."""
-    rewards = Scoring(task, rewards).rewards
-    names = _names(task, plan, behaviour.signature(task, rewards))
+    names = _names(task, plan, behaviour.signature(task, Rubric(task, rewards).deciding))
     return replace(_with_progress("the policy", policy, task, plan, rewards), **names)
 
 
@@ -80,14 +75,14 @@ def evaluate_stage(
     plan, saved = plan_of(task, run.config, split), run.evaluations(split)
     results, weights, wanted = read_policies(saved), saved.get("weights", {}), {stage}
     known = given or recorded_rewards(run, task) or ()
-    scoring = Scoring(task, known)
-    rewards, same_score = scoring.rewards, saved.get("score") == scoring.name
+    rubric = Rubric(task, known)
+    rewards, same_score = rubric.deciding, saved.get("score") == rubric.name
 
     def best_of(name: str) -> int:
         """Return how many replies to sample for a best-of-N result that is missing, or else 0."""
         n = run.config.eval_best_of
         has = name in results and getattr(results[name].best_of, "n", 0) == n
-        return n if n > 1 and not has and (name != "base" or samples_whole_episodes(task)) else 0
+        return n if n > 1 and not has and (name != "base" or marks_whole_episodes(task)) else 0
 
     # Results that the user's rewards scored stand while those rewards aren't at hand.
     is_saved = stage in results and not best_of(stage)
@@ -99,14 +94,17 @@ def evaluate_stage(
         names: dict[str, Any] = {"problems": first.problems, "series": first.series}
     else:
         if results:
-            _explain(saved, scoring)
+            _explain(saved, rubric)
         wanted |= {s for s in stages.STAGES if s in results and stages.identity(run.path, s)}
         results, weights, seen = {}, {}, behaviour.observe(task, rewards)
         names = _names(task, plan, behaviour.signature(task, rewards, seen))
     if not known and stage not in results:
-        _name_missing_rewards(run, scoring)
+        _name_missing_rewards(run, rubric)
 
-    before = dict(results)
+    shaping = _shaping(rubric)
+    earlier = saved.get("measured_with", {}).get("shaping", {})
+    edited = {name for name in shaping if earlier.get(name, shaping[name]) != shaping[name]}
+    before, results = results, {name: _without(r, edited) for name, r in results.items()}
     players = {**task.baselines(), **dict.fromkeys(sorted(wanted), policy)}
     for name, player in players.items():
         n = best_of(name) if name in wanted else 0
@@ -114,11 +112,11 @@ def evaluate_stage(
             continue
         with policy.stage(run, name) if name in wanted else nullcontext():
             if name not in results:
-                result = _with_progress(name, player, task, plan, rewards)
+                result = _with_progress(name, player, task, plan, known)
                 results[name] = replace(result, **names)
                 weights[name] = stages.identity(run.path, name) if name in wanted else ""
             if n:
-                best = _with_progress(name, player, task, plan, rewards, n)
+                best = _with_progress(name, player, task, plan, known, n)
                 results[name] = replace(results[name], best_of=replace(best, **names))
 
     if results != before or "measured_with" not in saved:
@@ -129,9 +127,10 @@ def evaluate_stage(
         measured_with = {
             "problems": _problems_of(task, plan),
             "rewards": _described(rewards),
+            "shaping": earlier | shaping,
             "behaviour": seen.model_dump(),
         }
-        summary = {"score": scoring.name, **plan.to_json(), **_summary(results)}
+        summary = {"score": rubric.name, **plan.to_json(), **_summary(results)}
         write_json(
             evaluation_file(run, split),
             summary | {"weights": weights, "measured_with": measured_with},
@@ -139,19 +138,33 @@ def evaluate_stage(
     return saved_results(run, split)[stage]
 
 
-def _explain(saved: Mapping[str, Any], scoring: Scoring) -> None:
+def _shaping(rubric: Rubric) -> dict[str, str]:
+    """Hash the rewards that are only reported. Editing one is no reason to evaluate again."""
+    others = (reward for reward in rubric.reported if reward not in rubric.deciding)
+    return {reward.name: fingerprint_of(hashes(reward.function)) for reward in others}
+
+
+def _without(result: Evaluation, rewards: Container[str]) -> Evaluation:
+    return replace(
+        result,
+        rewards={name: mean for name, mean in result.rewards.items() if name not in rewards},
+        best_of=result.best_of and _without(result.best_of, rewards),
+    )
+
+
+def _explain(saved: Mapping[str, Any], rubric: Rubric) -> None:
     why = "The saved evaluations may be of other problems, settings or scoring"
-    if saved.get("score") != scoring.name:
-        why = f"The score was {saved.get('score')} and is now {scoring.name}"
+    if saved.get("score") != rubric.name:
+        why = f"The score was {saved.get('score')} and is now {rubric.name}"
     print(f"{why}, so {', '.join(saved['policies'])} will be evaluated again.")
 
 
-def _name_missing_rewards(run: Run, scoring: Scoring) -> None:
+def _name_missing_rewards(run: Run, rubric: Rubric) -> None:
     trained = [reward.name for reward in run.record.rewards if reward.weight]
-    if trained and scoring.own and {own.name for own in scoring.own}.isdisjoint(trained):
+    if trained and rubric.own and {own.name for own in rubric.own}.isdisjoint(trained):
         print(
             f"The run was trained with rewards that aren't at hand ({', '.join(trained)}), so the "
-            f"score is the task's own {scoring.name}. To score by them, give rewards= or --reward."
+            f"score is the task's own {rubric.name}. To score by them, give rewards= or --reward."
         )
 
 
@@ -161,12 +174,15 @@ def _summary(results: Mapping[str, Evaluation]) -> dict[str, Any]:
     return {
         "policies": {name: result.to_json() for name, result in ordered.items()},
         "best_of": {name: r.best_of.to_json() for name, r in ordered.items() if r.best_of},
-        "differences": Comparison(ordered).differences,
+        "differences": Comparison(paired(ordered)).differences,
     }
 
 
 def _described(rewards: Sequence[Reward]) -> list[Any]:
-    return [[reward.name, float(reward.weight), reward.task] for reward in rewards]
+    return [
+        [r.name, float(r.weight), r.task, *([] if r.success is None else [float(r.success)])]
+        for r in rewards
+    ]
 
 
 def _probes(replays: Sequence[Mapping[str, Any]], split: str) -> list[Probe]:
@@ -209,6 +225,6 @@ def _replays_alike(run: Run, task: Task, plan: Plan, rewards: Sequence[Reward]) 
     replays = [replay for name in results for replay in run.episodes(name)]
     with suppress(Exception):  # evaluating again will report it
         episodes = [behaviour.replay(task, probe) for probe in _probes(replays, plan.split)]
-        scores = [grade.score for grade in Scoring(task, rewards).grade(episodes)]
+        scores = [m.total or 0.0 for m in Rubric(task, rewards).grade(episodes, in_full=False)]
         return all(alike(float(r["score"]), float(s)) for r, s in zip(replays, scores, strict=True))
     return False

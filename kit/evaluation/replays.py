@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,13 +47,19 @@ def replay_of(task: Task, episode: Episode, score: float, in_full: bool) -> Repl
 
 
 def confusions(labels: Sequence[str], failures: Sequence[Episode]) -> list[dict[str, Any]]:
-    """Count how often each label was taken for another, with the commonest mistake first."""
+    """Count how often each label was taken for another, with the commonest mistake first.
+
+    The other label is spelled as the model most often wrote it.
+    """
     known = {normalise(label): label for label in labels}
-    counts: Counter[tuple[str, str]] = Counter()
+    spellings: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for episode in failures if known else ():
-        expected = known.get(normalise(answer := gold(episode.problem.data.get("answer"))), answer)
+        answer = gold(episode.problem.data.get("answer"))
         found = final_answer(episode.turns[-1].reply.text)
-        given = known.get(normalise(found[0]), NO_LABEL) if found else NO_LABEL
-        if expected and given != expected:
-            counts[expected, given] += 1
-    return [{"expected": a, "given": b, "count": count} for (a, b), count in counts.most_common()]
+        given = found[0] if found and normalise(found[0]) in known else NO_LABEL
+        if answer and normalise(given) != normalise(answer):
+            spellings[known.get(normalise(answer), answer), normalise(given)][given] += 1
+    return [
+        {"expected": expected, "given": seen.most_common(1)[0][0], "count": seen.total()}
+        for (expected, _), seen in sorted(spellings.items(), key=lambda item: -item[1].total())
+    ]

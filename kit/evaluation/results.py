@@ -1,8 +1,7 @@
-"""What an evaluation found, and how policies compare."""
+"""What an evaluation found, and how a run's saved results are read."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import comb
@@ -10,18 +9,12 @@ from statistics import fmean
 from typing import Any
 
 from kit.evaluation.aids import aids_of
-from kit.evaluation.changes import Changes, changes_between
-from kit.evaluation.conclusion import conclusion, grpo_part
-from kit.evaluation.intervals import Interval, interval, paired_interval, verdict
-from kit.evaluation.scale import scale_of
-from kit.evaluation.text import Table, aligned, printable, with_interval
+from kit.evaluation.intervals import Interval, interval
+from kit.evaluation.text import with_interval
 from kit.runs.checkpoints import state_of
-from kit.runs.folder import Run, existing
-from kit.runs.stages import STAGES, reached, result_is_current
-from kit.templating import render, shortened
+from kit.runs.folder import Run
+from kit.runs.stages import reached, result_is_current
 from kit.types import KitError
-
-_CONFUSIONS = 5  # how many are shown
 
 
 @dataclass(frozen=True)
@@ -29,6 +22,7 @@ class Evaluation:
     """One policy's score on each problem. `problems` names the set, to check pairs by.
 
     Results of one `series` differ only in how many problems they have, or in their reply limit.
+    A problem that no reward gave a score is left out, and `unscored` has its place in the set.
     """
 
     scores: Sequence[float]
@@ -36,10 +30,12 @@ class Evaluation:
     score_name: str = "score"
     valid_rate: float | None = None
     verbs: Mapping[str, float] = field(default_factory=dict)
-    truncated: float = 0.0
+    truncated: float | None = None
     n: int = 1
-    marks: Sequence[float] = ()  # the scores less their lighter rewards, where that differs
-    passes: Sequence[int] = ()  # how many of each problem's `n` samples earned a full mark
+    successes: Sequence[bool] = ()  # on each problem, if success is known
+    rewards: Mapping[str, float] = field(default_factory=dict)  # each one's unweighted mean
+    unscored: Sequence[int] = ()
+    passes: Sequence[int] = ()  # how many of each problem's `n` samples succeeded, if that is known
     task_score: Mapping[str, float] = field(default_factory=dict)  # if rewards took its place
     confusions: Sequence[Mapping[str, Any]] = ()
     series: str = ""
@@ -71,15 +67,31 @@ class Evaluation:
             if self.passes
         }
 
-    def first(self, count: int) -> Evaluation:
-        """Keep the first problems, and drop the summaries that are of them all."""
-        if count == len(self.scores):
+    @property
+    def only_reply(self) -> str | None:
+        """The reply that it gave to every problem, if it never gave another."""
+        replies = {turn["reply"] for episode in self.episodes for turn in episode["turns"]}
+        return replies.pop() if len(replies) == 1 else None
+
+    @property
+    def places(self) -> list[int]:
+        """The place in the set of each problem that has a score."""
+        unscored = set(self.unscored)
+        return [i for i in range(len(self.scores) + len(unscored)) if i not in unscored]
+
+    def only(self, places: Collection[int]) -> Evaluation:
+        """Keep the problems at some places, and drop the summaries that are of them all."""
+        kept = [i for i, place in enumerate(self.places) if place in places]
+        if len(kept) == len(self.scores):
             return self
         return Evaluation(
-            self.scores[:count],
-            score_name=self.score_name,
-            marks=self.marks[:count],
-            episodes=self.episodes[:count],
+            [self.scores[i] for i in kept],
+            self.problems,
+            self.score_name,
+            successes=[self.successes[i] for i in kept if self.successes],
+            unscored=[place for place in range(max(places)) if place not in places],
+            series=self.series,
+            episodes=[self.episodes[i] for i in kept if i < len(self.episodes)],
             aids=self.aids,
         )
 
@@ -97,159 +109,13 @@ class Evaluation:
 
     def __repr__(self) -> str:
         text = f"{self.score_name} {with_interval(self.interval)} on {len(self.scores)} problems"
+        if self.unscored:
+            text += f"; no reward scored {len(self.unscored)} more"
         if self.valid_rate is not None:
             text += f"; {self.valid_rate:.0%} of replies valid"
         if best := self.best_of:
             text += f"; best of {best.n}: {with_interval(best.interval)}"
         return text
-
-
-@dataclass(frozen=True)
-class Comparison:
-    policies: Mapping[str, Evaluation]
-
-    @property
-    def _models(self) -> list[str]:
-        """The stages of a run in order or, if there are none, the results as they were named."""
-        return [name for name in STAGES if name in self.policies] or list(self.policies)
-
-    @property
-    def _baselines(self) -> list[str]:
-        return [name for name in self.policies if name not in self._models]
-
-    @property
-    def differences(self) -> dict[str, Interval]:
-        """Return paired differences, in which each problem is compared with itself."""
-        names = list(self.policies)
-        last = "grpo" if "grpo" in names else "sft"
-        wanted = [("sft", "base"), ("grpo", "base"), ("grpo", "sft")]
-        wanted += [(last, name) for name in self._baselines]
-        pairs = [pair for pair in wanted if set(pair) <= set(names)]
-        if not pairs and "base" not in names:
-            pairs = [(name, names[0]) for name in names[1:]]
-        return {
-            f"{a} - {b}": paired_interval(self.policies[a].scores, self.policies[b].scores)
-            for a, b in pairs
-        }
-
-    @property
-    def shares(self) -> tuple[str, dict[str, float]] | None:
-        """The best baseline, and the share of its score that the last stage and each other reach.
-
-        A share says how far there is to go, so there is none once that baseline is beaten.
-        """
-        means = {name: result.mean for name, result in self.policies.items()}
-        ranked = sorted(self._baselines, key=means.__getitem__)[::-1]  # the last of any that tie
-        if not ranked or means[best := ranked[0]] <= 0:
-            return None
-        gap = self.differences.get(f"{self._models[-1]} - {best}")
-        if not gap or verdict(gap) == "better":
-            return None
-        return best, {name: means[name] / means[best] for name in (self._models[-1], *ranked[1:])}
-
-    @property
-    def pass_at_k(self) -> dict[str, dict[int, float]]:
-        return {name: r.pass_at_k for name, r in self.policies.items() if r.pass_at_k}
-
-    @property
-    def conclusion(self) -> str:
-        """Whether training helped, and what GRPO added to the warm start."""
-        scores = {name: result.scores for name, result in self.policies.items()}
-        scale = scale_of(next(iter(self.policies.values())).score_name, scores)
-        return f"{conclusion(scale, scores)} {grpo_part(scores)}".strip()
-
-    def changes(
-        self, before: str | None = None, after: str | None = None, limit: int | None = 10
-    ) -> Changes:
-        """Show the problems that `after` fixed and broke, by default from first stage to last."""
-        before, after = before or self._models[0], after or self._models[-1]
-        if before == after or not {before, after} <= self.policies.keys():
-            raise KitError(
-                f"Changes need two different results, and these are: {', '.join(self.policies)}. "
-                "Name two of them, or evaluate another stage."
-            )
-        if limit is not None and limit < 0:
-            raise KitError(f"limit is {limit}, but it must be at least 0, or None for no limit.")
-        return changes_between(self.policies, before, after, limit)
-
-    def _table(self) -> Table:
-        first = next(iter(self.policies.values()))
-        own = f"task's own {''.join(first.task_score)}"
-        rows = [["policy", f"{first.score_name} [95% interval]", own, "valid", "verbs"]]
-        for name, single in self.policies.items():
-            for result in filter(None, (single, single.best_of)):
-                verbs = sorted(result.verbs.items(), key=lambda item: -item[1])
-                rows.append(
-                    [
-                        name if result.n == 1 else f"{name}, best of {result.n}",
-                        with_interval(result.interval),
-                        "".join(f"{mean:+.3f}" for mean in result.task_score.values()),
-                        "" if result.valid_rate is None else f"{result.valid_rate:.0%}",
-                        ", ".join(f"{verb} {share:.0%}" for verb, share in verbs),
-                    ]
-                )
-        used = [i for i in range(len(rows[0])) if any(row[i] for row in rows[1:])]
-        return [[row[i] for i in used] for row in rows]
-
-    def _notes(self) -> list[str]:
-        count = len(next(iter(self.policies.values())).scores)
-        differences = self.differences.items()
-        notes = [f"Paired over the same {count} problems:"] if differences else []
-        notes += [f"{name}: {with_interval(gain)}, {verdict(gain)}" for name, gain in differences]
-        if shares := self.shares:
-            (model, share), *others = shares[1].items()
-            notes.append(
-                f"{model} reaches {share:.0%} of the score of {shares[0]}, the best baseline."
-            )
-            if others:
-                listed = ", ".join(f"{name} {share:z.0%}" for name, share in others)
-                notes.append(f"The other baselines reach: {listed}.")
-        for name in self._baselines:
-            replies = {turn["reply"] for e in self.policies[name].episodes for turn in e["turns"]}
-            if len(replies) == 1:
-                only = shortened(replies.pop(), 80)
-                notes.append(f"The baseline {name} always replies {only!r}.")
-        if len(self._models) > 1:
-            notes.append(self.changes().summary)
-        return notes
-
-    def _aids(self) -> list[str]:
-        shown = [name for name in self.policies if name != "sft" or "grpo" not in self.policies]
-        return [
-            f"How {name} was trained: {' '.join(aids)}"
-            for name in shown
-            if (aids := self.policies[name].aids)
-        ]
-
-    def _passes(self) -> list[Sequence[Any]]:
-        if not (chances := self.pass_at_k):
-            return []
-        most = min(map(len, chances.values()))
-        ks = sorted({most, *(2**power for power in range(most.bit_length()))})
-        rows = [[name, *(f"{each[k]:.1%}" for k in ks)] for name, each in chances.items()]
-        note = "pass@k is the chance that at least one of k sampled replies earns a full mark."
-        return [[note], [["policy", *(f"pass@{k}" for k in ks)], *rows]]
-
-    def _confusions(self) -> list[Sequence[Any]]:
-        name = self._models[-1]
-        if not (found := self.policies[name].confusions):
-            return []
-        rows = [[c["expected"], c["given"], str(c["count"])] for c in found[:_CONFUSIONS]]
-        note = f"The labels that {name} confuses most ({len(rows)} of {len(found)} pairs):"
-        return [[note], [["expected", "replied", "problems"], *rows]]
-
-    def _blocks(self) -> list[Sequence[Any]]:
-        """Return what is shown, in order. Each block is a table, or lines of text."""
-        blocks = [self._table(), self._notes(), self._aids(), *self._passes(), *self._confusions()]
-        opening = [sentence] if (sentence := self.conclusion) else []
-        return [block for block in (opening, *blocks) if block]
-
-    def __repr__(self) -> str:
-        blocks = (b if isinstance(b[0], str) else aligned(b) for b in self._blocks())
-        return printable("\n\n".join("\n".join(lines) for lines in blocks))
-
-    def _repr_html_(self) -> str:
-        return printable(render("evaluation/templates/comparison.html", blocks=self._blocks()))
 
 
 def side_by_side(results: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
@@ -263,6 +129,18 @@ def side_by_side(results: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
         )
         for name, result in results.items()
     }
+
+
+def paired(results: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
+    """Keep the problems that every result has a score for."""
+    if not results:
+        return {}
+    if not (shared := set.intersection(*({*result.places} for result in results.values()))):
+        raise KitError(
+            f"No problem has a score in each of {', '.join(results)}, so they can't be compared. "
+            "Have a reward return a low score, and not None, for a bad reply."
+        )
+    return side_by_side({name: result.only(shared) for name, result in results.items()})
 
 
 def read_policies(saved: Mapping[str, Any]) -> dict[str, Evaluation]:
@@ -292,28 +170,3 @@ def saved_results(run: Run, split: str = "test") -> dict[str, Evaluation]:
         )
         for name, result in read_policies(run.evaluations(split)).items()
     }
-
-
-def compare(
-    run: Run | str | os.PathLike[str] | None = None, /, **results: Evaluation
-) -> Comparison:
-    """Compare a run's evaluations, or evaluations given by name, or both."""
-    policies = {**(saved_results(existing(run)) if run else {}), **results}
-    if not policies:
-        raise KitError("There is nothing to compare yet. Call kit.evaluate first.")
-    if len({result.score_name for result in policies.values()}) > 1:
-        told = ", ".join(f"{name} by {result.score_name}" for name, result in policies.items())
-        raise KitError(
-            f"These weren't scored in the same way: {told}. Evaluate each on the same problems, "
-            "with the same rewards."
-        )
-    series = {result.series for result in policies.values()}
-    if len(series) == 1 and "" not in series:  # each run plans how many problems it plays
-        count = min(len(result.scores) for result in policies.values())
-        policies = {name: result.first(count) for name, result in policies.items()}
-    elif len({result.problems for result in policies.values()}) > 1:
-        raise KitError(
-            f"{', '.join(policies)} weren't all evaluated on the same problems, so they can't be "
-            "paired. Evaluate each with the same task, rewards and settings."
-        )
-    return Comparison(side_by_side(policies))

@@ -85,6 +85,7 @@ def _reward(reward: Reward, task: Task) -> RewardRecord:
         expression=expression,
         code=code,
         source=reward.source,
+        success=reward.success,
     )
 
 

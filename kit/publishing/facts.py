@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
 from kit.config import FREE_TO_CHANGE
 from kit.diagnosis.report import doctor
 from kit.evaluation.aids import aids_of
+from kit.evaluation.comparison import Comparison
 from kit.evaluation.conclusion import conclusion, grpo_part
 from kit.evaluation.intervals import Interval, verdict
 from kit.evaluation.replays import IN_FULL
-from kit.evaluation.results import Comparison, read_policies
+from kit.evaluation.results import paired, saved_results
 from kit.evaluation.scale import Scale, scale_of
 from kit.publishing.formatting import render
 from kit.runs.checkpoints import STATE
@@ -158,8 +159,15 @@ def score_of(episode: Mapping[str, Any]) -> float:
 
 def facts_of(run: Run) -> Facts:
     record = _public(run.record)
-    source, evaluated = record.task.source, redact(run.evaluations())
-    policies = read_policies(evaluated)
+    source = record.task.source
+    policies = paired(
+        {
+            redact(name): replace(
+                r, score_name=redact(r.score_name), task_score=redact(r.task_score)
+            )
+            for name, r in saved_results(run).items()
+        }
+    )
     stages = [name for name in STAGES if name in policies]
     results = [
         Result(name, STAGES.get(name, f"{name} (baseline)"), **policies[name].interval)
@@ -170,9 +178,8 @@ def facts_of(run: Run) -> Facts:
         for name in stages
         if (best := policies[name].best_of)
     ]
-    by_policy = {name: list(map(float, result.scores)) for name, result in policies.items()}
-    scale = scale_of(evaluated.get("score", "score"), by_policy)
-    scores = [by_policy[name] for name in stages] or [[]]
+    scale = scale_of(policies)
+    scores = [list(map(float, policies[name].scores)) for name in stages] or [[]]
     # Loading a task that has tools would import the user's files.
     is_built_in = source and source.source in BUILT_IN and not record.task.tools
     rows = [row for row in run.metrics() if row.get("stage") == "grpo"]
@@ -184,8 +191,8 @@ def facts_of(run: Run) -> Facts:
         model_on_hub=_is_hub_name(run.record.model.name),
         task=reload_task(source.model_dump()) if source and is_built_in else None,
         scale=scale,
-        conclusion=conclusion(scale, by_policy),
-        grpo_part=grpo_part(by_policy),
+        conclusion=conclusion(scale, policies),
+        grpo_part=grpo_part(policies),
         scores=scores[-1],
         gains=[new - old for old, new in zip(scores[0], scores[-1], strict=True) if stages[1:]],
         task_scores=[own for name in stages if (own := policies[name].task_score)],
@@ -195,7 +202,7 @@ def facts_of(run: Run) -> Facts:
             for name, gain in Comparison(policies).differences.items()
         ],
         episodes={
-            name: redact(found) for name in stages if (found := run.episodes(name)[:IN_FULL])
+            name: redact(found) for name in stages if (found := policies[name].episodes[:IN_FULL])
         },
         aids=aids_of(record, warm_started, grpo=bool(steps) or "grpo" in stages),
         warm_started=warm_started,

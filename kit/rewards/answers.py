@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from fractions import Fraction
+from typing import TypeVar
 
 from kit.rewards.extract import as_text, choice, final_answer, normalise
 from kit.rewards.maths import equivalent
@@ -17,6 +18,8 @@ _FORMULA = re.compile(
 )
 _IN_MATHS_MODE = re.compile(r"\$\$?([^$]+)\$\$?|(?<!\\)\\[(\[](.{1,300}?)\\[)\]]")
 _YES_OR_NO = re.compile(r"\b(?:yes|no|true|false|maybe)\b")
+
+_Check = TypeVar("_Check", bound=Callable[..., float | None])
 
 
 def references(answer: object) -> list[str]:
@@ -33,11 +36,19 @@ def gold(answer: object) -> str:
     return found[0] if found else text.strip()
 
 
+def checks_answer(function: _Check) -> _Check:
+    """Mark a reward as one that pays 1 for the row's answer, so that this counts as a success."""
+    vars(function)["checks_answer"] = True
+    return function
+
+
+@checks_answer
 def exact(completion: str, answer: object) -> float | None:
     """Match the text, apart from letter case, spacing and a final `.` or `!`."""
     return _best(_same_text, completion, answer)
 
 
+@checks_answer
 def numeric(completion: str, answer: object) -> float | None:
     """Match the number: `2,125` equals 2125.0, and `1/2` equals 0.5."""
     if all(number(gold(reference)) is None for reference in references(answer)):
@@ -45,11 +56,13 @@ def numeric(completion: str, answer: object) -> float | None:
     return _best(_same_number, completion, answer)
 
 
+@checks_answer
 def mathematical(completion: str, answer: object) -> float | None:
     """Match by mathematical equivalence, with math-verify."""
     return _best(_same_maths, completion, answer)
 
 
+@checks_answer
 def accuracy(completion: str, answer: object) -> float | None:
     """Match a number as a number, a formula as mathematics, and the rest (`007` too) as text."""
     return _best(_same_meaning, completion, answer)

@@ -41,9 +41,10 @@ def hashes(function: Any) -> dict[str, str]:
     return {name: fingerprint_of(value) for name, value in found.items()}
 
 
-def asks_a_judge(function: Callable[..., Any]) -> bool:
+def judges_of(function: Callable[..., Any]) -> list[Judge]:
+    """Return the judges that a reward is, or names."""
     values = [function, *_body_and_names(function)[1].values()]
-    return any(isinstance(value, Judge) for value in values)
+    return [value for value in values if isinstance(value, Judge)]
 
 
 def is_users(function: object) -> bool:

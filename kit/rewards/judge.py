@@ -25,6 +25,8 @@ _MARK = r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?"
 
 # A score from 0 to 1, or the reason why there is none.
 _Judgement = float | str
+_UNREADABLE = "no score in the verdict"
+_UNFINISHED = "the judge used its"
 
 
 def _read_verdict(verdict: str, scale: int) -> _Judgement:
@@ -36,7 +38,7 @@ def _read_verdict(verdict: str, scale: int) -> _Judgement:
     marks = marks or re.findall(rf"\A{_MARK}\.?[ \t]*(?:\n|\Z)", text)
     if marks and int(marks[-1][1] or scale) == scale and 0 <= float(marks[-1][0]) <= scale:
         return float(marks[-1][0]) / scale
-    return "no score in the verdict"
+    return _UNREADABLE
 
 
 def _text(value: Any) -> str:
@@ -93,6 +95,7 @@ class Judge:
         self._cache = Path(cache) if cache else None
         self._known: dict[str, float] = {}
         self._failures: Counter[str] = Counter()
+        self._answered = True  # whether the server answered any of the last questions
         if self._cache:
             with self._open(self._cache) as database:
                 database.execute("PRAGMA user_version = 1")  # a read-only file should fail now
@@ -102,6 +105,13 @@ class Judge:
     def failures(self) -> dict[str, int]:
         """How many judgements have failed, by reason."""
         return dict(self._failures)
+
+    def is_down(self) -> bool:
+        """Say whether the server has stopped answering, as opposed to failing on some replies."""
+        if self._answered or not isinstance(self._model, str):
+            return False
+        self._judge([self._question("Say hello.", "Hello.", None)])
+        return not self._answered
 
     def __repr__(self) -> str:
         return f"Judge({self.rubric!r}, {self.model_name!r}, failures={self.failures})"
@@ -185,7 +195,12 @@ class Judge:
             max_retries=self._retries,
         )
         with client, ThreadPoolExecutor(self._concurrency) as pool:
-            return list(pool.map(partial(self._ask, client), questions))
+            judgements = list(pool.map(partial(self._ask, client), questions))
+        self._answered = any(
+            isinstance(one, float) or one.startswith((_UNREADABLE, _UNFINISHED))
+            for one in judgements
+        )
+        return judgements
 
     def _ask(self, client: OpenAI, question: str) -> _Judgement:
         import openai
@@ -220,7 +235,7 @@ class Judge:
             return "the answer is not a chat completion"
         if isinstance(judgement, str) and answer.finish_reason == "length":
             return (
-                f"the judge used its {self._max_new_tokens} tokens before it gave a score. Raise "
+                f"{_UNFINISHED} {self._max_new_tokens} tokens before it gave a score. Raise "
                 "max_new_tokens, to 2000 or more for a model that thinks first"
             )
         return judgement

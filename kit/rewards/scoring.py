@@ -11,6 +11,7 @@ import numbers
 import reprlib
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -24,19 +25,26 @@ from kit.rewards.calling import (
     plain_arguments,
     signature_of,
 )
+from kit.rewards.hashes import judges_of
 from kit.types import KitError, Reward, Sample, as_reward
 
 __all__ = ["RewardError", "Scores", "as_rewards", "score"]
 
 T = TypeVar("T")
 
+_LARGEST = 1e50  # the square of a weighted score must still be a number
+
 
 @dataclass(frozen=True)
 class Scores:
-    """Each reward's unweighted scores, and their weighted sums. None means "doesn't apply"."""
+    """Each reward's unweighted scores, and their weighted sums. None means "doesn't apply".
+
+    For the rewards in `failures` it means that a judge failed, for the reason given there.
+    """
 
     components: dict[str, list[float | None]]
     totals: list[float | None]
+    failures: dict[str, str]
 
     def of(self, index: int) -> dict[str, float | None]:
         """Return one sample's score from each reward."""
@@ -55,8 +63,14 @@ def as_rewards(items: Iterable[Reward | Callable[..., Any]]) -> list[Reward]:
                 "Pass the function itself, without calling it."
             )
         weight: object = reward.weight
-        if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
+        if not isinstance(weight, numbers.Real) or not abs(float(weight)) <= _LARGEST:
             raise KitError(f"Reward `{reward.name}` has the weight {weight!r}. Give it a number.")
+        bar: object = reward.success
+        if bar is not None and not (isinstance(bar, numbers.Real) and math.isfinite(bar)):
+            raise KitError(
+                f"Reward `{reward.name}` has success={reprlib.repr(bar)}. Give the lowest score "
+                "that counts as a success, as in success=1."
+            )
         if type(reward.concurrency) is not int or not 1 <= reward.concurrency <= 256:
             raise KitError(
                 f"Reward `{reward.name}` has the concurrency {reward.concurrency!r}. Give it a "
@@ -170,9 +184,11 @@ def _number(reward: Reward, value: Any, sample: Sample) -> float | None:
         except (TypeError, ValueError, OverflowError, RuntimeError):
             problem = f"{reprlib.repr(value)} for one reply. Return one number"
         else:
-            if math.isfinite(number):
+            if abs(number) <= _LARGEST:
                 return number
             problem = f"{number}. Return a finite number, or None where it doesn't apply"
+            if math.isfinite(number):
+                problem = f"{number:.3g}, which is past {_LARGEST:g}. Cap it, or take its logarithm"
     raise RewardError(f"Reward `{reward.name}` returned {problem}.\n{describe(sample)}")
 
 
@@ -236,8 +252,12 @@ def _score_one(
 def score(
     rewards: Iterable[Reward | Callable[..., Any]], samples: Sequence[Sample], **trainer_kwargs: Any
 ) -> Scores:
-    """Score every sample. A total is None only when every reward with a weight says None."""
+    """Score every sample.
+
+    A total is None when every reward with a weight says None, or when the judge of one failed.
+    """
     named = as_rewards(rewards)
+    failed_before = {reward.name: _failures(reward) for reward in named}
     score_with = functools.partial(_score_one, samples=samples, trainer=trainer_kwargs)
     with _threads(len(named)) as pool:
         begun = {r.name: pool.submit(score_with, r) for r in named if r.concurrency > 1}
@@ -245,9 +265,20 @@ def score(
         components = {
             r.name: begun[r.name].result() if r.name in begun else others[r.name] for r in named
         }
-    totals: list[float | None] = []
-    for index in range(len(samples)):
-        weighted = [(reward.weight, components[reward.name][index]) for reward in named]
-        terms = [weight * value for weight, value in weighted if weight and value is not None]
-        totals.append(math.fsum(terms) if terms else None)
-    return Scores(components, totals)
+    failed_now = {reward.name: _failures(reward) - failed_before[reward.name] for reward in named}
+    failures = {name: new.most_common(1)[0][0] for name, new in failed_now.items() if new}
+    failures = {name: reason for name, reason in failures.items() if None in components[name]}
+
+    def total(index: int) -> float | None:
+        part = samples[index].columns.get("task")
+        given = [(r, components[r.name][index]) for r in named if r.weight and r.task in ("", part)]
+        if any(value is None and reward.name in failures for reward, value in given):
+            return None
+        terms = [reward.weight * value for reward, value in given if value is not None]
+        return math.fsum(terms) if terms else None
+
+    return Scores(components, [total(index) for index in range(len(samples))], failures)
+
+
+def _failures(reward: Reward) -> Counter[str]:
+    return sum((Counter(judge.failures) for judge in judges_of(reward.function)), Counter())

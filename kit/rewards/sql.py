@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kit.rewards.answers import references
+from kit.rewards.answers import checks_answer, references
 from kit.rewards.calling import column_of
 from kit.rewards.database import MOST_ROWS, Result, opened, run
 from kit.rewards.extract import code_blocks
@@ -35,6 +35,7 @@ def sql_result(
         raise KitError(f"sql_result needs `seconds` above 0 and up to 3600, not {seconds!r}.")
     path = None if file is None else Path(file).expanduser().absolute()
 
+    @checks_answer
     def sql_result(completion: str, answer: object, **row: Any) -> float | None:
         source = path or str(column_of(row, column, "sql_result", "a database file") or "")
         query = _query_in(completion)

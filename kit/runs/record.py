@@ -12,7 +12,7 @@ from kit.config import Config
 from kit.runs.files import read_json, write_json
 from kit.types import KitError
 
-FORMAT = 3
+FORMAT = 4
 FILE = "run.json"
 
 
@@ -76,6 +76,7 @@ class RewardRecord(_Part):
     expression: str = ""
     code: str = ""
     source: str = ""  # "FILE.py:NAME", if it was loaded from there
+    success: int | float | None = None
 
 
 class TeacherRecord(_Part):
@@ -169,7 +170,7 @@ def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     aid = "Its earlier steps had an exploration aid that knew the layout task's verbs and options."
     saved, exploration = _with_four_layout_levels(saved), "on" if aided else "off"
     return saved | {
-        "format": 3,
+        "format": 4,  # it never had format 3's exploration rule
         "config": {"schedule": "smoke", **saved.get("config", {}), "exploration": exploration},
         "aids": [aid] if aided else [],
     }
@@ -183,7 +184,18 @@ def _with_four_layout_levels(saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"config": config | {"levels": 4}, "all_levels": 4}
 
 
-_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}
+def _from_format_3(saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 had another exploration rule. Only GRPO records rewards, so they show if it ran."""
+    was_on = {**saved.get("config", {})}.get("exploration", "on") == "on"
+    changes = (
+        line for change in saved.get("changes", []) for line in {**change}.get("changes", [])
+    )
+    had_it = saved.get("rewards") and (was_on or any("exploration" in line for line in changes))
+    aid = "It was saved under an older exploration rule, which forgave failed replies' penalties."
+    return saved | {"format": 4, "aids": [*saved.get("aids", []), *([aid] if had_it else [])]}
+
+
+_MIGRATIONS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}
 
 
 def parse(saved: Any, where: object) -> RunRecord:

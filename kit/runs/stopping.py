@@ -1,4 +1,7 @@
-"""When a stage ends before its last step. This follows from the log, so a resumed run agrees."""
+"""When a stage ends before its last step, and when the exploration rule ends within GRPO.
+
+Both follow from the log, so a resumed run agrees.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,8 @@ Rows = Sequence[Mapping[str, Any]]
 
 _RECENT_GROUPS = 48
 _SOLVED = 0.9  # the share of them that leaves nothing worth learning
+_FADES_FROM, _FADES_BY = 0.6, 0.8  # shares of the stage
+_CLOCK_SLACK = 0.1  # a run that keeps near its planned speed goes by its steps, and so repeats
 
 
 def seconds_trained(rows: Rows) -> float:
@@ -35,18 +40,44 @@ def reason_to_stop(config: Config, plan: Plan | None, rows: Rows) -> str:
         return ""
     if _all_solved([row for row in rows if row["stage"] == "grpo"]):
         return "nearly every reply is right, so nothing is left to learn"
-    if "best_step" in last:
-        since = sum("validation" in row and row["step"] > last["best_step"] for row in rows)
-        if since >= config.patience:
-            return f"{since} validation(s) in a row brought no improvement"
+    since = _validations_without_gain(rows)
+    if "best_step" in last and since >= config.patience and not last.get("optimism"):
+        return f"{since} validation(s) in a row brought no improvement"
     return ""
+
+
+def optimism(config: Config, plan: Plan | None, rows: Rows, step: int) -> float:
+    """Return how strongly the exploration rule acts in the GRPO step that follows these rows.
+
+    It falls from 1 to 0 well before the steps, the minutes or the patience run out, so that
+    training ends on the true reward whichever of them ends it.
+    """
+    if config.exploration == "off":
+        return 0.0
+    if config.patience and _validations_without_gain(rows) >= max(config.patience - 1, 1):
+        return 0.0
+    done = step / config.steps
+    if config.minutes and rows:
+        step_time = rows[-1].get("step_time", 0.0) if rows[-1]["stage"] == "grpo" else 0.0
+        began = seconds_trained([row for row in rows if row["stage"] != "grpo"])
+        budget = 60 * config.minutes - (plan.other_seconds if plan else 0.0) - began
+        spent = seconds_trained(rows) + step_time - began
+        if spent + step_time >= budget:  # no step will fit after this one
+            return 0.0
+        done = max(done, spent / budget - _CLOCK_SLACK)
+    return min(1.0, max(0.0, (_FADES_BY - done) / (_FADES_BY - _FADES_FROM)))
+
+
+def _validations_without_gain(rows: Rows) -> int:
+    best = next((row["best_step"] for row in reversed(rows) if "best_step" in row), None)
+    return 0 if best is None else sum("validation" in row and row["step"] > best for row in rows)
 
 
 def _all_solved(rows: Rows) -> bool:
     solved = drawn = 0
     for row in reversed(rows):
-        solved += row["groups/solved"]
-        drawn += row["groups/solved"] + row["groups/used"] + row["groups/dead"]
+        solved += row.get("groups/solved", 0)
+        drawn += sum(row.get(f"groups/{kind}", 0) for kind in ("used", "solved", "dead", "tied"))
         if drawn >= _RECENT_GROUPS:
             return bool(solved >= _SOLVED * drawn)
     return False

@@ -112,7 +112,7 @@ class Mixture(Task):
         _, task, inner = self._inner(episode.problem)
         return task.score(replace(episode, problem=inner))
 
-    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool:
+    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool | None:
         own = {name: value for name, value in scores.items() if value is not None}
         return self.parts[sample.columns["task"]].solved(sample, own or scores)
 
@@ -120,3 +120,9 @@ class Mixture(Task):
 def parts_of(task: Task) -> Mapping[str, Task]:
     """Return a mixture's parts by name. Any other task is its own only part, with the name ""."""
     return task.parts if isinstance(task, Mixture) else {"": task}
+
+
+def repeats(task: Task, level: int, index: int) -> bool:
+    """Say whether a problem is a lower level's over again, because its part has no such level."""
+    parts = list(parts_of(task).values())
+    return level >= parts[index % len(parts)].levels

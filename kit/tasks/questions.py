@@ -69,9 +69,9 @@ class QuestionTask(Task):
     def score(self, episode: Episode) -> float | None:
         return self.mark(episode.problem, episode.turns[-1].reply.text)
 
-    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool:
+    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool | None:
         mark = self.mark(Problem("train", 0, 0, sample.columns), sample.reply.text)
-        return super().solved(sample, scores) if mark is None else mark >= 0.99
+        return None if mark is None else mark >= 0.99
 
     def demonstrate(self, env: Any, rng: random.Random, expert: bool) -> str | None:
         """Return the row's answer if `expert`, or else the answer of a random training row."""

@@ -125,7 +125,7 @@ class ToolTask(Task):
     def score(self, episode: Episode) -> float | None:
         return self.task.score(replace(episode, turns=episode.turns[-1:]))
 
-    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool:
+    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool | None:
         return self.task.solved(sample, scores)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,7 +37,10 @@ class Progress:
     step: int = 0
     scheduler_step: int = 0
     curriculum: dict[str, Any] = field(default_factory=dict)
-    openings: Sequence[int] = ()
+    openings: list[int] = field(default_factory=list)
+    recent: list[int] = field(default_factory=list)
+    finds: list[int] = field(default_factory=list)
+    extremes: list[float] = field(default_factory=list)
     best_step: int | None = None
     best_score: float | None = None
     validated_by: str = ""  # the problems and the scoring that `best_score` is from

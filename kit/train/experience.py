@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
 from kit.config import Config
 from kit.curriculum import Curriculum, Outcome
-from kit.evaluation.scoring import Scoring
-from kit.rewards.scoring import score
 from kit.rollout import State, branch, pictures_of, samples_of, text_of
+from kit.rubric import Rubric
 from kit.train import ranks
 from kit.train.trajectory import Trajectory, trajectory_of
 from kit.types import Episode, Policy, Retry, Reward, Task, seed_of
+
+
+def beats(reward: float, other: float) -> bool:
+    """Say whether a reward is higher than another by more than rounding, as in 0.1 + 0.2 > 0.3."""
+    return reward > other and not math.isclose(reward, other, rel_tol=1e-14)
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Scored:
     episode: Episode
     reward: float | None
     scores: Mapping[str, float | None]
-    solved: bool
+    success: bool | None
 
 
 @dataclass(frozen=True)
@@ -32,28 +37,51 @@ class Group:
     members: Sequence[Scored]
 
     @property
-    def success(self) -> float:
-        return fmean(member.solved for member in self.members)
+    def success(self) -> float | None:
+        """The share of the members that succeeded, or None if that isn't known."""
+        known = [member.success for member in self.members if member.success is not None]
+        return fmean(known) if known else None
+
+    @property
+    def rewards(self) -> list[float]:
+        """The rewards of the members that have one. The others are left out of the update."""
+        return [member.reward for member in self.members if member.reward is not None]
+
+    def repaid(self, pay: Callable[[float], float]) -> Group:
+        """Return the group with each reward put through `pay`."""
+        members = (
+            m if m.reward is None else replace(m, reward=pay(m.reward)) for m in self.members
+        )
+        return replace(self, members=list(members))
 
     @property
     def outcome(self) -> Outcome:
-        if len({member.reward for member in self.members} - {None}) > 1:
+        if self.rewards and beats(max(self.rewards), min(self.rewards)):
             return "used"
+        if self.success is None:
+            return "tied"
         return "solved" if self.success > 0.5 else "dead"
 
     @property
     def mistake(self) -> str | None:
-        turns = (member.episode.turns[0] for member in self.members if not member.solved)
+        """A reply that fell short and didn't end the episode."""
+        best = max(self.rewards, default=0.0)
+
+        def fell_short(member: Scored) -> bool:
+            if member.success is None:
+                return member.reward is not None and beats(best, member.reward)
+            return not member.success
+
+        turns = (member.episode.turns[0] for member in self.members if fell_short(member))
         return next((turn.reply.text for turn in turns if not turn.step.done), None)
 
 
 class Experience:
     """Every process draws the same states, plays its share of them and learns all outcomes."""
 
-    def __init__(self, task: Task, rewards: Sequence[Reward], config: Config) -> None:
-        self.task, self.rewards, self.config = task, rewards, config
-        self.curriculum = Curriculum(task, config)
-        self._solved = Scoring(task, rewards).solved
+    def __init__(self, rubric: Rubric, config: Config) -> None:
+        self.task, self.rubric, self.config = rubric.task, rubric, config
+        self.curriculum = Curriculum(self.task, config)
 
     def draw_states(self, count: int) -> list[State]:
         return [State(*drawn) for drawn in self.curriculum.draw(count)]
@@ -76,15 +104,15 @@ class Experience:
     def reward(
         self, states: Sequence[State], episodes: Sequence[list[Episode]], **for_rewards: Any
     ) -> list[Group]:
-        task, n, solved = self.task, self.config.group_size, self._solved
+        task, n = self.task, self.config.group_size
 
         def scored(groups: Sequence[list[Episode]]) -> list[list[Scored]]:
             flat = [episode for group in groups for episode in group]
             samples = [samples_of(task, episode)[0] for episode in flat]
-            scores = score(self.rewards, samples, **for_rewards)
+            marks = self.rubric.mark(samples, **for_rewards)
             members = [
-                Scored(episode, scores.totals[i], scores.of(i), solved(samples[i], scores.of(i)))
-                for i, episode in enumerate(flat)
+                Scored(episode, mark.total, mark.scores, mark.success)
+                for episode, mark in zip(flat, marks, strict=True)
             ]
             return [members[start : start + n] for start in range(0, len(members), n)]
 
@@ -107,18 +135,20 @@ def summarize(groups: Sequence[Group], rewards: Sequence[Reward]) -> dict[str, f
     members = [member for group in groups for member in group.members]
     turns = [turn for member in members for turn in member.episode.turns]
     totals = [member.reward for member in members if member.reward is not None]
-    outcomes = Counter(group.outcome for group in groups)
+    outcomes: Counter[str] = Counter(group.outcome for group in groups)
     verbs = Counter(verb for turn in turns if (verb := turn.step.info.get("verb")))
     series: dict[str, Sequence[float | None]] = {
         "reward": totals,
         **{f"rewards/{r.name}/mean": [m.scores[r.name] for m in members] for r in rewards},
-        "success": [member.solved for member in members],
+        "success": [member.success for member in members],
         "frac_reward_zero_std": [group.outcome != "used" for group in groups],
         "completions/mean_length": [len(turn.reply.ids) for turn in turns],
         "completions/clipped_ratio": [turn.reply.truncated for turn in turns],
         "entropy": [turn.reply.entropy for turn in turns],
     }
     known = {key: [x for x in values if x is not None] for key, values in series.items()}
+    kinds = ["used", *["solved", "dead"] * bool(known["success"])]
+    kinds += ["tied"] * any(group.success is None for group in groups)
     return {
         **{key: fmean(values) for key, values in known.items() if values},
         **{
@@ -127,7 +157,7 @@ def summarize(groups: Sequence[Group], rewards: Sequence[Reward]) -> dict[str, f
             if key.startswith("rewards/") and len(values) < len(members)
         },
         "reward_std": stdev(totals) if len(totals) > 1 else 0.0,
-        **{f"groups/{kind}": outcomes[kind] for kind in ("used", "solved", "dead")},
+        **{f"groups/{kind}": outcomes[kind] for kind in kinds},
         "completions/tokens": sum(len(turn.reply.ids) for turn in turns),
         **{f"verbs/{verb}": count / verbs.total() for verb, count in sorted(verbs.items())},
     }

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import Any, Protocol
 
 from transformers import TrainerCallback
 
 from kit.diagnosis import guards
 from kit.evaluation.measure import measure, plan_of
-from kit.evaluation.scoring import Scoring
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.progress import FractionalBar
+from kit.rewards.outage import MissingMarks
+from kit.rubric import Rubric
 from kit.runs import checkpoints
 from kit.runs.files import append_rows
 from kit.runs.folder import Run
-from kit.runs.stopping import reason_to_stop
+from kit.runs.stopping import optimism, reason_to_stop
 from kit.tasks import leaks
 from kit.train import ranks
 from kit.train.callbacks import Checkpointing, Logging, Progress, train
 from kit.train.experience import Experience, examples
+from kit.train.exploration import Search
 from kit.train.result import save_result
 from kit.train.step import GrpoStep
 from kit.train.teachers import Teachers
@@ -55,10 +56,11 @@ def grpo(
     progress = checkpointing.progress
     stopped = progress.step and reason_to_stop(config, run.record.plan, run.metrics())
     if progress.step < config.steps and not stopped:
-        experience = Experience(task, rewards, config)
+        experience = Experience(Rubric(task, rewards), config)
         if progress.curriculum:
             experience.curriculum.restore(progress.curriculum)
-        step = GrpoStep(policy, config, experience, reference, teachers, progress.openings)
+        search = Search(progress.openings, progress.recent, progress.finds, progress.extremes)
+        step = GrpoStep(policy, config, experience, reference, teachers, search)
         turns = task.max_turns if task.credit == "episode" else 1
         longest = config.sampling(task).max_new_tokens * turns
         monitor = _Monitor(step, checkpointing, observe() if ranks.index() == 0 else None)
@@ -129,11 +131,18 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
         wanted = config.validate_every and config.validation_episodes
         self.validates = bool(wanted) and self.task.size("validation") != 0
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        step, log = state.global_step + 1, self.logging
+        self.step.optimism = ranks.on_first(
+            lambda: optimism(self.run.config, log.plan, log.rows, step)
+        )
+
     def _complete(self, row: dict[str, Any]) -> None:
         experience, progress = self.step.experience, self.checkpointing.progress
         config, task = self.run.config, experience.task
         row["tokens_per_second"] = row["completions/tokens"] / row["step_time"]
-        progress.curriculum, progress.openings = experience.curriculum.state(), self.step.openings
+        progress.curriculum = experience.curriculum.state()
+        vars(progress).update(vars(self.step.search))
         self.examples = examples(task, self.step.drawn, progress.step)
         append_rows(self.run.path / "samples.jsonl", self.examples)
         if not self.validates:
@@ -141,29 +150,33 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
         is_last = progress.step == config.steps or self.logging.reason_to_stop(row)
         if progress.step % config.validate_every == 0 or (is_last and config.keep_best):
             with self.checkpointing.signals.released():
-                row["validation"] = self._validate(progress.step)
-            row["best_step"] = progress.best_step
+                score = self._validate(progress.step)
+            if score is not None:
+                row |= {"validation": score, "best_step": progress.best_step}
 
     def validate_start(self) -> None:
         """Make the weights from before GRPO the ones to beat."""
         progress, step = self.checkpointing.progress, self.step
         if not self.validates:
             return
-        scoring = Scoring(self.task, step.experience.rewards).name
-        name = f"{scoring} on {plan_of(self.task, step.config, 'validation').name(self.task)}"
+        problems = plan_of(self.task, step.config, "validation").name(self.task)
+        name = f"{step.experience.rubric.name} on {problems}"
         if progress.validated_by != name:
             progress.validated_by, progress.best_step, progress.best_score = name, None, None
         if step.config.keep_best and progress.best_score is None:
             with adapter.swapped(step.policy.model, step.reference):
                 self._validate(0)
 
-    def _validate(self, step: int) -> float:
-        progress, rewards = self.checkpointing.progress, self.step.experience.rewards
-        plan = plan_of(self.task, self.run.config, "validation")
+    def _validate(self, step: int) -> float | None:
+        progress, rewards = self.checkpointing.progress, self.step.experience.rubric.rewards
+        policy, plan = self.step.policy, plan_of(self.task, self.run.config, "validation")
         with FractionalBar(desc="Validating", total=plan.episodes, delay=20, leave=False) as bar:
-            score = fmean(
-                measure(self.step.policy, self.task, plan, rewards, report=bar.reach).scores
-            )
+            try:
+                found = measure(policy, self.task, plan, rewards, report=bar.reach, in_full=False)
+            except MissingMarks as error:
+                bar.write(f"Warning: step {step} has no validation score. {error}")
+                return None
+        score = found.mean
         if progress.best_score is None or score > progress.best_score:
             progress.best_step, progress.best_score = step, score
         return score

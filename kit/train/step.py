@@ -20,6 +20,7 @@ from kit.rollout import State
 from kit.train import exploration, ranks, update
 from kit.train.arguments import groups_each
 from kit.train.experience import Experience, Group, summarize
+from kit.train.standardize import standardized
 from kit.train.teachers import Teachers
 from kit.train.trajectory import Trajectory
 from kit.train.trl import Metrics, Trainer
@@ -50,13 +51,14 @@ class GrpoStep:
     experience: Experience
     reference: adapter.Weights
     teachers: Teachers
-    openings: Sequence[int] = ()  # the first tokens of the run's first replies
+    search: exploration.Search = field(default_factory=exploration.Search)
+    optimism: float = 0.0  # how strongly the exploration rule acts in the next step, from 0 to 1
     drawn: list[Group] = field(default_factory=list)  # in the last step
 
     def __call__(self, trainer: Trainer, placeholders: object = None) -> Metrics:
         """Take a step, up to its gradient. The trainer then clips that and steps AdamW."""
         policy, config, experience = self.policy, self.config, self.experience
-        step = trainer.state.global_step + 1
+        step, rewards = trainer.state.global_step + 1, experience.rubric.rewards
         # Swapping other weights in, for the reference or a teacher, would spoil a kept graph.
         swaps = config.beta or self.teachers.borrows_student(step)
         sampler = _Sampler(policy, keep_graph=not (swaps or config.gradient_checkpointing))
@@ -81,9 +83,11 @@ class GrpoStep:
             groups = [group for group in groups if group.outcome == "used"] + fresh
             if not (missing := sum(group.outcome != "used" for group in fresh)):
                 break
-        if config.exploration == "on":
-            self.openings = exploration.remember(self.openings, groups)
-            groups = exploration.rescore(exploration.retry(groups, play, self.openings))
+        self.search.remember(groups)
+        if self.optimism:
+            groups = self.search.retry(groups, play)
+        groups = standardized(groups, rewards, config.scale_rewards != "none")
+        groups = [exploration.optimistic(group, self.optimism) for group in groups]
 
         # 2. A reply's advantage is how far its reward is above its group's mean.
         trajectories = experience.trajectories(ranks.share(groups))
@@ -121,12 +125,13 @@ class GrpoStep:
 
         metrics |= {name: fmean(values) for name, values in logged.items()}
         metrics["completions/count"] = sum(len(m.episode.turns) for g in played for m in g.members)
-        metrics["groups/retried"] = (len(played) - len(self.drawn)) // exploration.RETRIES
+        metrics["groups/retried"] = len(played) - len(self.drawn)
+        metrics["optimism"] = self.optimism
         if reference:
             metrics["kl"] = sum(kls.values()) / sum(sum(trajectories[i].mask) for i in order)
         if terms:
             metrics["teacher/term"] = _mean_term(terms, trajectories, copies)
-        return metrics | summarize(self.drawn, experience.rewards) | experience.curriculum.metrics()
+        return metrics | summarize(self.drawn, rewards) | experience.curriculum.metrics()
 
 
 def _reward_arguments(trainer: Trainer, logged: dict[str, list[float]]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ import torch
 from datasets import Dataset
 from peft.optimizers import create_loraplus_optimizer
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, default_data_collator
 
 from kit.config import Config
@@ -93,6 +94,7 @@ class _KitSteps:
     sends the metrics to its callbacks.
     """
 
+    args: Any
     state: Any
 
     def __init__(
@@ -112,6 +114,18 @@ class _KitSteps:
             parameter.data = parameter.data.float()  # TRL casts a 4-bit model's adapter to bf16
         adapter.assign(policy.model, weights)
         super().remove_callback(PrinterCallback)  # type: ignore[misc]
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """Begin the warm-up above 0. Transformers begins it at 0, which wastes the first step."""
+        usual = super().create_scheduler(num_training_steps, optimizer)  # type: ignore[misc]
+        if not (warmup := self.args.get_warmup_steps(num_training_steps)):
+            return usual
+
+        def factor(done: int) -> float:
+            return (done + 1) / (warmup + 1) if done < warmup else float(usual.lr_lambdas[0](done))
+
+        self.lr_scheduler = LambdaLR(usual.optimizer, factor)
+        return self.lr_scheduler
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
         model.train()

@@ -17,6 +17,10 @@ def task():
     return kit.load_task(ROWS)
 
 
+def notes(result):
+    return {(f.code, f.reward) for f in result.findings if f.severity == "note"}
+
+
 def problems(result):
     return {(f.code, f.reward) for f in result.findings if f.severity == "problem"}
 
@@ -95,7 +99,7 @@ def test_matching_a_worked_solution_word_for_word_never_pays():
 
 def test_a_format_of_ones_own_is_learned_from_the_task():
     rewards = [accuracy, regex(r"RESULT \S+")]
-    assert ("constant", "regex") in problems(kit.audit(kit.load_task(ROWS), rewards))
+    assert notes(kit.audit(kit.load_task(ROWS), rewards)) == {("constant", "regex")}
     assert kit.audit(kit.load_task(ROWS, reply="RESULT {answer}"), rewards).ok
     tagged = kit.load_task(ROWS, system="Use <work> and <final> tags.")
     assert kit.audit(tagged, [accuracy, tags("work", "final")]).ok
@@ -217,3 +221,58 @@ def test_the_result_is_json_and_its_page_keeps_text_as_text():
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
     assert '"><b1' not in page
+
+
+def same_object(completion, answer):
+    return completion is answer
+
+
+def all_the_same(completions, answer):
+    return [reply is wanted for reply, wanted in zip(completions, answer, strict=True)]
+
+
+@pytest.mark.parametrize("reward", [same_object, all_the_same])
+def test_comparing_with_is_is_found_even_beside_a_sound_reward(reward):
+    task = kit.load_task([{"question": f"Digit {n}?", "answer": str(n % 10)} for n in range(60)])
+    assert problems(kit.audit(task, [accuracy, reward])) == {("constant", reward.__name__)}
+
+
+OPEN = [{"prompt": f"Write a line about {n}."} for n in range(40)]
+
+
+def mentions_the_sea(completion):
+    return bool(re.search(r"\bsea\b", completion))
+
+
+def test_a_sound_reward_that_no_probe_triggers_is_only_untested_until_a_reply_does():
+    task, rewards = kit.load_task(OPEN, answer=""), [mentions_the_sea]
+    untested = ("constant", "mentions_the_sea")
+    assert kit.audit(task, rewards).ok and untested in notes(kit.audit(task, rewards))
+    shown = kit.audit(task, rewards, examples=["The sea is calm."])
+    assert untested not in notes(shown) and (shown.table[-1].reply, shown.table[-1].total) == (
+        "example 1",
+        1,
+    )
+    model = kit.types.Scripted(lambda env, rng: rng.choice(["The sea.", "The hills."]))
+    tried = kit.audit(task, rewards, model)
+    assert untested not in notes(tried) and 0.2 < tried.table[-1].total < 0.8
+
+
+@pytest.mark.parametrize("examples", ["One text.", [3], ["a"] * 51, 7])
+def test_examples_that_are_no_short_list_of_texts_are_refused(task, examples):
+    with pytest.raises(kit.KitError, match="examples"):
+        kit.audit(task, examples=examples)
+
+
+@pytest.mark.parametrize(
+    ("length", "swamps"),
+    [
+        (lambda completion: len(completion), True),
+        (lambda completion: -abs(50 - len(completion)), True),
+        (lambda completion: len(completion.split()) / 2, True),
+        (lambda completion: -len(completion) / 1000, False),
+    ],
+)
+def test_a_length_reward_that_swamps_the_others_is_found_with_no_answers(length, swamps):
+    found = kit.audit(kit.load_task(OPEN, answer=""), [mentions_the_sea, Reward(length, 1, "size")])
+    assert problems(found) == ({("swamped", "mentions_the_sea")} if swamps else set())

@@ -45,12 +45,12 @@ def test_fixed_and_broken_problems_show_both_replies_as_text():
 def test_confused_labels_are_counted():
     result = replying(card="Cash.", cash="cash", fees="I can't say")
     assert {(c["expected"], c["given"]): c["count"] for c in result.confusions} == {
-        ("card", "cash"): ANSWERS.count("card"),
+        ("card", "Cash."): ANSWERS.count("card"),
         ("fees", "(no label)"): ANSWERS.count("fees"),
     }
     shown = repr(kit.compare(grpo=result, commonest=replying(**dict.fromkeys(LABELS, "cash"))))
     assert "commonest always replies 'cash'" in shown
-    assert ["card", "cash", str(ANSWERS.count("card"))] in map(str.split, shown.splitlines())
+    assert ["card", "Cash.", str(ANSWERS.count("card"))] in map(str.split, shown.splitlines())
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -91,7 +91,9 @@ def test_the_other_baselines_shares_stand_beside_the_models():
 def test_a_model_that_scores_nothing_on_a_graded_task_is_not_taken_for_pass_or_fail():
     nothing = Evaluation([0, 0])
     comparison = kit.compare(base=nothing, grpo=nothing, search=Evaluation([0.2, 0.3]))
-    assert "stayed at 0% of what the best scripted rule gets" in comparison.conclusion
+    assert (
+        "stayed at 0.000. Its score is 0% of what the best scripted rule" in comparison.conclusion
+    )
 
 
 def test_scores_that_are_all_zero_take_their_range_from_the_other_policies():

@@ -46,16 +46,19 @@ def test_a_light_reward_beside_the_tasks_own_leaves_its_score(source, name):
     player = task.baselines().get("random", REORDERED)
     plan, shaped = plan_of(task, Config(eval_episodes=2)), [*task.rewards, Reward(seven, 0.05)]
     result = measure(player, task, plan, shaped)
-    assert result == measure(player, task, plan) and result.score_name == name
+    plain = measure(player, task, plan)
+    assert (result.scores, result.score_name) == (plain.scores, name)
+    assert result.rewards == {**plain.rewards, "seven": result.rewards["seven"]}
     assert result == measure(player, kit.load_task(source, rewards=shaped), plan)
 
 
-def test_a_problem_is_marked_by_the_heaviest_reward():
+def test_a_side_reward_makes_no_wrong_reply_a_success():
     rewards = [Reward(lambda completion: 1, 0.25, "tidy"), same_words, Reward(seven, 0)]
     wrong = Scripted(lambda env, rng: "no")
     result = kit.evaluate(wrong, kit.load_task(ROWS), rewards=rewards)
     assert result.score_name == "reward (0.25 × tidy + same_words)"
-    assert (set(result.scores), set(result.marks)) == ({0.25}, {0})
+    assert (set(result.scores), set(result.successes)) == ({0.25}, {False})
+    assert result.rewards == {"tidy": 1, "same_words": 0, "seven": pytest.approx(7.002)}
 
 
 def test_each_part_of_a_mixture_keeps_its_own_kind_of_score():
@@ -98,7 +101,23 @@ def test_the_eval_command_loads_the_rewards_that_training_was_given(command, tin
     code, output = command("eval", "run", "--eval-episodes", 14, "--eval-best-of", 2)
     assert code == 0 and "reward (seven)" in output
     comparison = kit.compare("run")
-    assert comparison.pass_at_k == {"base": {1: 1, 2: 1}, "grpo": {1: 1, 2: 1}}
+    assert comparison.pass_at_k == {"base": {1: 0, 2: 0}, "grpo": {1: 0, 2: 0}}  # 7 is no success
     episodes = kit.Run("run").episodes("grpo")
     assert [episode["score"] for episode in episodes] == [7] * 14
     assert all(e["question"].endswith("in?") and e["answer"].isdigit() for e in episodes)
+
+
+def test_editing_a_light_reward_drops_its_old_column_and_evaluates_nothing_again(policy, tmp_path):
+    task, run = kit.load_task(ROWS), kit.Run(tmp_path, **SMALL)
+    first, edited = Reward(lambda completion: 1, 0.1, "tidy"), Reward(seven, 0.1, "tidy")
+    assert kit.evaluate(policy, task, run, rewards=[*task.rewards, first]).rewards["tidy"] == 1
+    kit.grpo(policy, task, run, rewards=[*task.rewards, edited])
+    assert int(kit.evaluate(policy, task, run).rewards["tidy"]) == 7
+    assert kit.compare(run).policies["base"].rewards == {"accuracy": 0}
+
+
+def test_a_part_with_fewer_levels_has_no_problem_played_twice():
+    task = kit.load_task({"table": kit.load_task(ROWS), "lookup": kit.load_task("lookup")})
+    problems = plan_of(task, Config(levels=0, eval_episodes=500)).problems(task)
+    asked = [str(problem.data["prompt"]) for problem in problems]
+    assert len(set(asked)) == len(asked) == 4 * task.parts["table"].size("test")

@@ -4,13 +4,12 @@ from contextlib import closing
 import pytest
 
 import kit
-from kit.evaluation.scoring import Scoring
 from kit.hub.jobs import pickling
 from kit.hub.jobs.dependencies import Dependencies
 from kit.rewards import sql_result
 from kit.rewards.hashes import hashes
 from kit.rewards.origin import origin
-from kit.rewards.scoring import score
+from kit.rubric import Rubric
 from kit.types import Reply, Sample
 
 SHOP = """PRAGMA foreign_keys=OFF; BEGIN TRANSACTION;
@@ -171,7 +170,7 @@ def test_on_a_table_of_schemas_an_equivalent_query_is_a_success(tmp_path):
     row = task.problem("train", 0, 0).data
     for ending, solved in ((" AND 1", True), (" AND 0", False)):
         sample = Sample([], Reply(row["answer"] + ending), row)
-        assert Scoring(task).solved(sample, score(task.rewards, [sample]).of(0)) == solved
+        assert Rubric(task).mark([sample])[0].success == solved
 
 
 def test_an_edited_database_is_noticed_and_a_moved_one_is_not(file):

@@ -16,7 +16,7 @@ import pytest
 
 import kit
 from kit.runs import checkpoints, stages
-from kit.runs.files import write_json
+from kit.runs.files import read_json, write_json
 from kit.runs.folder import register
 from tests.runs.editing import update
 
@@ -24,7 +24,7 @@ SAVED = Path(__file__).with_name("saved")
 RUNS = {"data": "--task sums.csv --reward mine.py:varied", "game": "--task mine.py:Game"}
 
 
-@pytest.mark.parametrize("folder", ["format-1/data", "format-2/data", "format-3/data"])
+@pytest.mark.parametrize("folder", [f"format-{n}/data" for n in (1, 2, 3, 4)])
 def test_a_saved_run_opens_whole(folder):
     run = kit.Run(SAVED / folder)
     assert (run.config.steps, run.config.group_size, run.record.model.lora_rank) == (2, 2, 1)
@@ -36,9 +36,7 @@ def test_a_saved_run_opens_whole(folder):
     assert stages.reached(run.path, "sft") and checkpoints.damage(run.path / "adapter") is None
 
 
-@pytest.mark.parametrize(
-    "folder", ["format-1/data", "format-1/game", "format-2/data", "format-3/data"]
-)
+@pytest.mark.parametrize("folder", ["format-1/game", *(f"format-{n}/data" for n in (1, 2, 3, 4))])
 def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path, tiny_model):
     shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True)
     run = kit.Run(folder)
@@ -54,7 +52,19 @@ def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path
         assert "The score was accuracy and is now reward (varied)" in output
     else:
         assert run.evaluations()["policies"]["base"]["scores"] == evaluated["base"]["scores"]
+    assert "optimism" in run.metrics()[-1]
+    assert ("older exploration rule" in output) == (folder == "format-3/data")
     assert checkpoints.state_of(stages.weights_of(run.path, "grpo"))["step"] == 3
+
+
+def test_a_run_saved_under_the_older_exploration_rule_says_so(tmp_path):
+    for folder in ("format-1/data", "format-2/data", "format-4/data"):
+        assert "older exploration rule" not in repr(kit.compare(SAVED / folder))
+    saved = kit.Run(SAVED / "format-3/data")
+    assert "older exploration rule, which forgave" in repr(kit.compare(saved))
+    for unaffected in ({"rewards": []}, {"config": {"exploration": "off"}}):
+        write_json(tmp_path / "run.json", read_json(saved.path / "run.json") | unaffected)
+        assert kit.Run(tmp_path).record.aids == []
 
 
 def test_a_saved_mixture_keeps_the_levels_of_a_part_that_has_more_than_layout(tmp_path):

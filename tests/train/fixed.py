@@ -75,7 +75,7 @@ def take_steps(policy, trainer):
 class FixedExperience:
     """Gives a step fixed rows, and leaves the graph of their prompts behind as sampling does."""
 
-    rewards = ()
+    rubric = SimpleNamespace(rewards=())
     curriculum = SimpleNamespace(metrics=dict)
 
     def __init__(self, rows, settings):

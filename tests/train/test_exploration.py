@@ -2,22 +2,26 @@ import itertools
 import math
 import random
 from collections import Counter
-from dataclasses import replace
 
 import pytest
+import torch
 
 import kit
 from kit.config import Config
+from kit.model.untried import untried
 from kit.rollout import State
-from kit.train.experience import Experience, Group, Scored
-from kit.train.exploration import rescore, retry
-from kit.types import Episode, Problem, Query, Reply, Retry, Sampling, Scripted, Step, Turn
+from kit.runs.stopping import optimism, reason_to_stop
+from kit.train.experience import Group, Scored
+from kit.train.exploration import Search, optimistic
+from kit.train.standardize import standardized
+from kit.types import Episode, Problem, Query, Reply, Retry, Sampling, Step, Turn
 
 PROBLEM = Problem("train", 0, 0)
 
 
-def member(reward, solved=False, text=""):
-    return Scored(Episode(PROBLEM, (Turn([], Reply(text), Step()),)), reward, {}, solved)
+def member(reward, success=None, text="?"):
+    reply = Reply(text, tuple(text.encode()))
+    return Scored(Episode(PROBLEM, (Turn([], reply, Step()),)), reward, {}, success)
 
 
 def group(*members):
@@ -33,49 +37,99 @@ def words_of(group):
     return " ".join(m.episode.turns[0].reply.text for m in group.members)
 
 
+def paid(*rewards):
+    return group(*map(member, rewards))
+
+
 def rewards_of(group):
     return [m.reward for m in group.members]
 
 
-def test_a_rare_success_weighs_as_much_as_common_ones():
-    for wins in (1, 2, 7):
-        (changed,) = rescore([group(*[member(0.5, True)] * wins, *[member(0)] * (8 - wins))])
-        assert sum(rewards_of(changed)) == pytest.approx(4)
+def test_a_gap_counts_by_the_odds_against_getting_above_it():
+    for wins in (1, 4, 7):
+        rewards = rewards_of(optimistic(paid(*[0.5] * wins, *[0] * (8 - wins)), 1))
+        assert rewards[0] - rewards[-1] == pytest.approx(0.5 * (8 - wins) / wins)
 
 
-def test_costs_are_forgiven_and_partial_credit_is_kept():
-    mixed = group(member(1, True), member(0.3), member(-5), member(0), member(None))
-    costly = group(member(-0.1), member(-3))
-    first, second = rescore([mixed, costly])
-    assert rewards_of(first) == pytest.approx([3.7, 0.3, 0, 0, None])
-    assert rewards_of(second) == [-0.1, -0.1]
+@pytest.mark.parametrize("optimism", [0, 0.5, 1])
+def test_a_gamble_is_favoured_only_if_it_pays_on_average(optimism):
+    """Sum the push on the gamble over all groups of 8, from a policy that tosses a coin."""
+    rng = random.Random(0)
+    for _ in range(50):
+        chance, win, loss, push = rng.random(), rng.uniform(0, 9), rng.uniform(-9, 0), 0
+        for tries, (odds, pays) in itertools.product(
+            range(1, 8), [(chance, win), (1 - chance, loss)]
+        ):
+            rewards = rewards_of(optimistic(paid(*[pays] * tries, *[0] * (8 - tries)), optimism))
+            push += odds * math.comb(8, tries) * tries * (rewards[0] - sum(rewards) / 8)
+        assert (push > 0) == (chance * win + (1 - chance) * loss > 0)
 
 
-def test_a_step_with_no_success_keeps_its_shaped_rewards():
-    groups = [group(member(-0.1), member(-3)), group(member(0.2), member(-1))]
-    assert rescore(groups) == groups
+def test_a_reply_with_no_reward_stays_out():
+    assert rewards_of(optimistic(paid(None, 0, 0, 3), 1)) == [None, -1, -1, 5]
 
 
-def test_rescoring_never_reverses_the_order_of_two_rewards():
+def test_no_reply_changes_its_rank_and_no_offset_or_unit_matters():
     rng = random.Random(0)
     for _ in range(300):
-        before = group(*(member(rng.randint(-4, 4) / 2, rng.random() < 0.3) for _ in range(6)))
-        after, _ = rescore([before, said("WIN")])
-        ordered = sorted(zip(rewards_of(before), rewards_of(after), strict=True))
+        before, strength = [rng.randint(-300, 9) // 8 for _ in range(6)], rng.random()
+        after = rewards_of(optimistic(paid(*before), strength))
+        ordered = sorted(zip(before, after, strict=True))
         for (low, new_low), (high, new_high) in itertools.pairwise(ordered):
-            assert new_low == new_high if low == high else new_low <= new_high
+            assert new_low == new_high if low == high else new_low < new_high
+        moved = rewards_of(optimistic(paid(*(10 * r + 50 for r in before)), strength))
+        assert moved == pytest.approx([10 * r + 50 for r in after], abs=1e-9)
+        assert rewards_of(optimistic(paid(*before), 0)) == before
 
 
-def test_only_a_stuck_group_is_retried_and_only_successes_replace_its_repeats():
+def test_a_rounding_error_is_a_tie_and_is_not_scaled_up():
+    (tied,) = standardized([noisy := paid(0.1 + 0.2, 0.3)], (), True)
+    assert noisy.outcome == "tied" and rewards_of(tied) == [0, 0]
+
+
+def test_only_a_stuck_group_is_retried_and_its_best_find_replaces_one_repeat():
+    asked, replies = [], iter(["c d c d", "f X Y g", "h i"])
+
+    def play(states, again):
+        asked.append(("".join(reply.text for reply in again.failed), again.openings))
+        return [said(next(replies)) for _ in states]
+
+    search = Search(openings=[7, 7, 7, 8, 8, 8, 9], recent=[8] * 3)
+    groups = search.retry([said("a a a WIN"), said("a b a b"), said("d e f g")], play)
+    assert [*map(words_of, groups)] == ["a a a WIN", "a b X b", "d e f g"]
+    search.retry([said("a a")], play)  # one group allows one retry
+    lost = {7: 2, 8: 0.5}
+    assert asked == [("ab", lost), ("abcd", lost), ("a", lost | {ord("X"): 64})]
+
+
+def test_with_success_unknown_a_group_is_retried_unless_it_has_the_best_reward_yet():
     asked = []
 
     def play(states, again):
-        asked.append((len(states), [reply.text for reply in again.failed], again.openings))
-        return [said("c X d e"), said("f Y Z g")]
+        asked.append(len(states))
+        return [paid(-9, -8)] * len(states)
 
-    groups = retry([said("a a a WIN"), said("a b a b"), said("d e f g")], play, [7])
-    assert [*map(words_of, groups)] == ["a a a WIN", "a b X Y", "d e f g"]
-    assert asked == [(2, ["a", "b"], (7,))]
+    search, groups = Search(), [paid(-5, -5), paid(-1, -1), paid(-1, -7)]
+    search.remember(groups)
+    assert search.retry(groups, play) == groups and asked == [1, 1, 1]
+
+
+def test_training_ends_on_the_true_reward_whatever_ends_it():
+    rng = random.Random(0)
+    for _ in range(300):
+        steps, seconds = rng.randint(1, 80), rng.uniform(1, 20)
+        config = Config(steps=steps, minutes=rng.choice([0, 1, 5]), patience=rng.randint(0, 3))
+        rows, best = [{"stage": "sft", "step": 1, "step_time": rng.uniform(0, 20)}], 0
+        for step in range(1, steps + 1):
+            row = {"stage": "grpo", "step": step, "step_time": seconds, "groups/used": 6}
+            row["optimism"] = optimism(config, None, rows, step)
+            if step % 3 == 0:
+                best = step if rng.random() < 0.4 else best
+                row |= {"validation": 0.0, "best_step": best}
+            rows.append(row)
+            if reason_to_stop(config, None, rows):
+                break
+        assert rows[-1]["optimism"] == 0, (config.steps, config.minutes, config.patience, rows)
 
 
 @pytest.mark.parametrize("with_openings", [False, True])
@@ -87,7 +141,7 @@ def test_a_retry_samples_the_untried_replies_in_their_own_proportions(policy, wi
     left = 1 - sum(math.exp(reply.log_prob) for reply in failed)
     assert left < 0.8 and others
     lost = min(set(range(50, 99)) - {reply.ids[0] for reply in first})
-    openings, share = ((lost, failed[0].ids[0]), 0.5) if with_openings else ((), 0)
+    openings, share = ({lost: 1}, 0.5) if with_openings else ({}, 0)
 
     (second,) = policy.sample([query], 1000, Sampling(2, 0.03, retry=Retry(failed, openings)))
     counts = Counter(second)
@@ -96,6 +150,18 @@ def test_a_retry_samples_the_untried_replies_in_their_own_proportions(policy, wi
     for reply in others:
         wanted = (1 - share) * math.exp(reply.log_prob) / left
         assert counts[reply] / 1000 == pytest.approx(wanted, abs=0.04)
+
+
+def test_an_opening_is_drawn_by_how_much_is_left_untried_behind_it():
+    probs = torch.tensor([[0.9, 0.06, 0.04, 0.0]])
+    failed = [(0, 0.9), (1, 0.03)]
+    failed = tuple(Reply("", (token, 9), log_prob=math.log(p)) for token, p in failed)
+    again = Retry(failed, {0: 1, 1: 1, 3: 1})
+    policys, openings = [0, 3 / 7, 4 / 7, 0], [0, 1 / 3, 0, 2 / 3]
+    weights = untried(probs, again, {0: ((), (), 0.0)})[0].tolist()
+    assert weights == pytest.approx(
+        [a + b for a, b in zip(policys, openings, strict=True)], abs=1e-5
+    )
 
 
 class NeverRight(kit.Task):
@@ -108,7 +174,7 @@ class NeverRight(kit.Task):
         return "hi"
 
     def step(self, reply):
-        return Step(-len(reply), done=True)
+        return Step(-len(reply), done=True, info={"solved": False})
 
 
 @pytest.mark.parametrize(
@@ -117,23 +183,10 @@ class NeverRight(kit.Task):
 def test_a_run_records_whether_it_explored(policy, tmp_path, setting, attribute, retried):
     task = NeverRight()
     task.exploration = attribute
-    shape = {"steps": 1, "groups": 2, "group_size": 16, "temperature": 0.01}
+    shape = {"steps": 2, "groups": 2, "group_size": 16, "temperature": 0.01}
     run = kit.Run(tmp_path, schedule="smoke", exploration=setting, **shape)
     kit.grpo(policy, task, run)
-    (row,) = run.metrics()
-    assert (row["groups/retried"], row["completions/count"]) == (retried, 32 * (1 + retried))
+    row, last = run.metrics()
+    assert last["groups/retried"] == 0
+    assert (row["groups/retried"], row["completions/count"]) == (retried, 32 + 16 * retried)
     assert kit.Run(tmp_path).record.config.exploration == ("on" if retried else "off")
-
-
-@pytest.mark.parametrize(
-    ("weight", "pay", "solved"), [(1, -1, False), (1, 0.5, True), (0.1, -1, True)]
-)
-def test_the_right_answer_is_no_success_if_the_users_reward_dislikes_it(weight, pay, solved):
-    task = kit.load_task("lookup")
-    own = [replace(reward, weight=0.5) for reward in task.rewards]
-    experience = Experience(
-        task, [*own, kit.Reward(lambda completion: pay, weight)], Config(group_size=2)
-    )
-    states, expert = experience.draw_states(1), Scripted(lambda env, _: env.problem.data["answer"])
-    (group,) = experience.reward(states, experience.sample(expert, states, (1, 0)))
-    assert group.success == solved

@@ -72,7 +72,7 @@ def test_only_tied_groups_stop_the_run_at_its_best_checkpoint_unless_guards_are_
 def test_tied_groups_are_redrawn_up_to_the_limit(policy, tmp_path):
     run = run_in(tmp_path, steps=1, redraws=2)
     kit.grpo(policy, Echo(), run, rewards=[lambda completion: 0.0])
-    assert run.metrics()[0]["groups/dead"] == 6
+    assert run.metrics()[0]["groups/tied"] == 6
 
 
 def test_rewards_can_log_and_report_to_reaches_trl(policy, tmp_path, monkeypatch):
@@ -136,3 +136,12 @@ def test_weights_outside_the_adapter_that_would_train_are_refused_first(policy, 
     with pytest.raises(KitError, match=r"embed_tokens\.weight isn't frozen"):
         kit.grpo(policy, Echo(), run := run_in(tmp_path, steps=1), rewards=[noise])
     assert not run.metrics()
+
+
+def test_no_step_has_a_learning_rate_of_0(policy, tmp_path):
+    for schedule in ("constant", "linear"):
+        run = run_in(tmp_path / schedule, steps=6, warmup_steps=3, lr_schedule=schedule)
+        kit.grpo(policy, Echo(), run, rewards=[lambda completion: len(completion)])
+        rates = [row["learning_rate"] / run.config.learning_rate for row in run.metrics()]
+        ending = [1, 1] if schedule == "constant" else [2 / 3, 1 / 3]
+        assert rates == pytest.approx([0.25, 0.5, 0.75, 1, *ending])

@@ -79,6 +79,7 @@ def test_another_optimizer_resumes_exactly(tiny_model, tmp_path, optim):
     def after(folder, *stages):
         for steps in stages:
             settings = {"steps": steps, "groups": 1, "group_size": 4, "max_new_tokens": 2}
+            settings["exploration"] = "off"  # the rule is paced by the number of steps
             run = kit.Run(tmp_path / folder, schedule="smoke", trl={"optim": optim}, **settings)
             kit.grpo(policy := load(tiny_model), kit.load_task("lookup"), run, rewards=[noise])
         return weights(policy)

@@ -10,10 +10,16 @@ import kit
 from kit.hardware import Hardware
 from kit.model import adapter
 
-FILES = (
-    "config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json "
-    "special_tokens_map.json vocab.json merges.txt"
-).split()
+FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+]
 
 # Runs the command line, and ends it with status 3 if it turns to the network.
 OFFLINE = """

@@ -89,10 +89,11 @@ def same(first, second):
     return all(first[name].equal(second[name]) for name in first)
 
 
-def test_raising_steps_extends_a_run_as_if_it_had_been_longer(policy, task, tmp_path):
-    grpo(policy, task, tmp_path / "a", steps=3, lr_schedule="constant")
-    grpo(policy, task, tmp_path / "a", lr_schedule="constant")
-    grpo(policy, task, tmp_path / "b", lr_schedule="constant")
+def test_raising_steps_extends_a_textbook_run_as_if_it_had_been_longer(policy, task, tmp_path):
+    for folder, steps in (("a", 3), ("a", 6), ("b", 6)):
+        grpo(
+            policy, task, tmp_path / folder, steps=steps, lr_schedule="constant", exploration="off"
+        )
     assert forks.outcome(tmp_path / "a") == forks.outcome(tmp_path / "b")
 
 
@@ -240,10 +241,10 @@ def test_a_signal_or_a_failure_ends_validation_at_once_and_saves_its_step(
     task.score, before = score, signal.getsignal(signal.SIGTERM)
     raised = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit}
     with pytest.raises(raised.get(stop, ZeroDivisionError)):
-        grpo(policy, task, tmp_path, validate_every=3, validation_episodes=4, save_every=0)
+        grpo(policy, task, tmp_path, None, validate_every=3, validation_episodes=4, save_every=0)
     assert len(scored) == 1 and signal.getsignal(signal.SIGTERM) == before
     assert same(adapter.read(checkpoints.folder_of(tmp_path, 3)), adapter.snapshot(policy.model))
-    assert steps_of(grpo(policy, task, tmp_path, validation_episodes=4)) == [1, 2, 3, 4, 5, 6]
+    assert steps_of(grpo(policy, task, tmp_path, None, validation_episodes=4)) == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_finished_adapter_outlives_a_failure_in_further_training(policy, task, tmp_path):

@@ -114,7 +114,8 @@ def test_a_run_teaches_its_grpo_weights_and_shifts_from_its_warm_start(tiny_mode
 
 
 def train(model, folder, teachers=(), rewards=(noise,), **settings):
-    run = kit.Run(folder, **SMALL | settings)
+    # The exploration rule is paced by `steps`, which these tests raise to resume a run.
+    run = kit.Run(folder, **SMALL | {"exploration": "off"} | settings)
     kit.grpo(load(model), kit.load_task("lookup"), run, rewards=rewards, teachers=teachers)
     return run
 

@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from kit import api
@@ -20,6 +19,7 @@ from kit.hardware import default_backend
 from kit.model.load import load_model
 from kit.runs import stages
 from kit.runs.folder import Run
+from kit.runs.stopping import seconds_trained
 from kit.tasks.load import load_task
 from kit.types import Task, Teacher
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # An arm yields this at each mark, while the policy has that moment's weights.
 _Progress = tuple[float, float, int, int]  # the mark in minutes, seconds, steps and replies
+
+_ENDLESS = 100_000  # steps, so that the clock ends an arm
 
 # No warm start shows a true reply. Nothing validates, or stops a run that isn't learning.
 _FIXED: dict[str, Any] = {
@@ -42,17 +44,23 @@ _FIXED: dict[str, Any] = {
 def train_until(
     seconds: float, policy: LoraPolicy, task: Task, folder: Path, settings: Any, **for_grpo: Any
 ) -> list[dict[str, Any]]:
-    """Go on with GRPO while another step fits in `seconds`, and return the rows of all steps."""
-    while True:
-        done = stages.steps_taken(folder)
-        rows = [row for row in Run(folder).metrics() if row["stage"] == "grpo"][:done]
-        times = [row["step_time"] for row in rows]
-        # Steps vary, as tied groups cost less. So aim short, and at most double the count.
-        fitting = int((seconds - sum(times)) / (1.2 * fmean(times[-10:]))) if times else 1
-        if fitting < 1:
-            return rows
-        run = Run(folder, **settings | {"steps": done + min(fitting, max(done, 4))})
+    """Go on with GRPO while another step fits in `seconds`, and return the rows of all steps.
+
+    The run is told its time, as a user's would be, since the exploration rule is paced by it.
+    """
+
+    def steps_so_far() -> list[dict[str, Any]]:
+        rows = [row for row in Run(folder).metrics() if row["stage"] == "grpo"]
+        return rows[: stages.steps_taken(folder)]
+
+    rows = steps_so_far()
+    left = seconds - sum(row["step_time"] for row in rows)
+    if not rows or left > rows[-1]["step_time"]:
+        earlier = [row for row in Run(folder).metrics() if row["stage"] != "grpo"]
+        minutes = (seconds_trained([*earlier, *rows]) + left) / 60
+        run = Run(folder, **settings | {"steps": _ENDLESS, "minutes": minutes})
         api.grpo(policy, task, run, **for_grpo)
+    return steps_so_far()
 
 
 def _machine(policy: LoraPolicy) -> str:

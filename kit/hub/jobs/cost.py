@@ -15,7 +15,6 @@ from kit.types import KitError, Task
 
 SETUP_SECONDS = 20 * 60
 MARGIN = 1.5
-_RETRIES = 2  # the exploration rule samples this many more groups for each that is stuck
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def minutes_for(config: Config, task: Task, prompt_chars: int, model: str, flavo
 
     turns = 1 if task.credit == "state" else task.max_turns
     drawn = config.groups * config.group_size
-    redrawn = config.redraws + (_RETRIES if config.exploration == "on" else 0)
+    redrawn = config.redraws + (config.exploration == "on")  # which may sample a step twice over
     step = 1 + seconds(drawn, turns, 3) + redrawn * seconds(drawn, turns, 1)
     replies = 1 + config.eval_best_of if config.eval_best_of > 1 else 1
     held_out = 3 * config.eval_episodes * config.eval_seeds * replies

@@ -15,7 +15,7 @@ from kit.display import waiting
 from kit.evaluation.measure import plan_of
 from kit.evaluation.named import recorded_rewards
 from kit.evaluation.record import evaluate_policy
-from kit.evaluation.results import Evaluation, read_policies
+from kit.evaluation.results import Evaluation, paired, read_policies
 from kit.model import backend as backends
 from kit.model.load import inspect_model, load_model
 from kit.publishing.export import llama_cpp, prompts
@@ -145,6 +145,7 @@ class Conversion:
         original = read_policies(run.evaluations()).get(stages.latest(run.path) or "")
         if not original or original.problems != exported.problems:
             original = evaluate_policy(self._load(self.merged), task, plan, rewards)
+        original, exported = paired({"the model": original, "the file": exported}).values()
         return Scores(original, exported, self.quantization, by_llama_cpp)
 
     def _rounded(self) -> Path:

@@ -140,9 +140,9 @@ class Planner:
         if not {"demonstrations", "warm_start_steps"} <= {*self.open}:
             return ""
         seen, kind = self.seen, self.task.demonstrates
-        if kind == "phrases" and seen.success >= _RARE:
+        if kind == "phrases" and (seen.success or 0) >= _RARE:
             return "the model already finds such answers in its own way"
-        if kind == "moves" and seen.rewards_differ and (seen.valid or seen.success) >= 0.9:
+        if kind == "moves" and seen.rewards_differ and (seen.valid or seen.success or 0) >= 0.9:
             return "the model already follows the format"
         return ""
 
@@ -239,10 +239,17 @@ class Planner:
 
     def _choose_grpo(self, taught: bool) -> None:
         polishing = taught and self.task.demonstrates == "labels"
-        rare, short = not taught and self.seen.success < _RARE, self.lengths.short
+        success, short = self.seen.success, self.lengths.short
+        # Where success is unknown, groups that all tie are the sign that a better reply is rare.
+        rare = not taught and (not self.seen.rewards_differ if success is None else success < _RARE)
         size = 16 if rare or (short and not taught) else 8
-        why = f"replies are {'short' if short else 'long'} and success is "
-        why += "rare" if rare else "likely after the warm start" if taught else "common"
+        why = f"replies are {'short' if short else 'long'} and "
+        if taught:
+            why += "success is likely after the warm start"
+        elif success is None:
+            why += f"their rewards {'seldom ' * rare}differ"
+        else:
+            why += f"success is {'rare' if rare else 'common'}"
         groups = 6 if short else 8 if self.policy.loaded.hardware.gpu else 32 // size
         why = self.choose(why, group_size=size, groups=groups)
         if taught:  # a high rate would undo what the warm start taught

@@ -9,11 +9,10 @@ from statistics import fmean
 
 from kit.config import Config
 from kit.curriculum import Curriculum
-from kit.evaluation.scoring import Scoring
 from kit.model.policy import LoraPolicy
 from kit.progress import FractionalBar
-from kit.rewards.scoring import score
 from kit.rollout import State, branch, samples_of
+from kit.rubric import Rubric
 from kit.types import Episode, Reply, Reward, Task, seed_of
 
 _PROMPTS, _REPLIES = 8, 4
@@ -22,7 +21,7 @@ _NON_ANSWER = Reply("I'm sorry, but I don't know what to say to that.")
 
 @dataclass(frozen=True)
 class Survey:
-    """`right` counts the successes, and is None if there is no reward to judge them by."""
+    """`right` counts the successes, and is None if success is unknown."""
 
     groups: Sequence[Sequence[Episode]]
     seconds: float
@@ -38,8 +37,8 @@ class Survey:
         return [turn.reply for episode in self.episodes for turn in episode.turns]
 
     @property
-    def success(self) -> float:
-        return (self.right or 0) / len(self.episodes)
+    def success(self) -> float | None:
+        return None if self.right is None else self.right / len(self.episodes)
 
     @property
     def cut_off(self) -> float:
@@ -73,17 +72,11 @@ def survey(policy: LoraPolicy, task: Task, rewards: Sequence[Reward], config: Co
     seconds, episodes = time.monotonic() - began, [e for group in groups for e in group]
     if not rewards:
         return Survey(groups, seconds, None, False)
-    totals, right = _judged(task, rewards, episodes)
+    marks = Rubric(task, rewards).mark([samples_of(task, episode)[0] for episode in episodes])
+    totals = [mark.total for mark in marks]
     differ = any(len(set(totals[i : i + n]) - {None}) > 1 for i in range(0, len(totals), n))
-    return Survey(groups, time.monotonic() - began, right, differ)
-
-
-def _judged(
-    task: Task, rewards: Sequence[Reward], episodes: Sequence[Episode]
-) -> tuple[Sequence[float | None], int]:
-    samples = [samples_of(task, episode)[0] for episode in episodes]
-    scores, solved = score(rewards, samples), Scoring(task, rewards).solved
-    return scores.totals, sum(solved(s, scores.of(i)) for i, s in enumerate(samples))
+    known = [mark.success for mark in marks if mark.success is not None]
+    return Survey(groups, time.monotonic() - began, sum(known) if known else None, differ)
 
 
 def rewards_want(task: Task, rewards: Sequence[Reward], shown: Sequence[Episode]) -> bool:
@@ -91,12 +84,13 @@ def rewards_want(task: Task, rewards: Sequence[Reward], shown: Sequence[Episode]
 
     They don't if the answers are targets to reach, lack a format, or only describe their rows.
     """
-    if not rewards or task.demonstrates == "moves" or not Scoring(task, rewards).replaces:
+    rubric = Rubric(task, rewards)
+    if not rewards or task.demonstrates == "moves" or not rubric.replaces:
         return True
     true = [samples_of(task, episode)[-1] for episode in shown[:_PROMPTS]]
     if task.demonstrates == "labels":  # each label is tried on the row before, too
         others = [replace(true[i - 1], reply=sample.reply) for i, sample in enumerate(true)]
     else:
         others = [replace(sample, reply=_NON_ANSWER) for sample in true]
-    paid, otherwise = (score(rewards, samples).totals for samples in (true, others))
-    return any((a or 0.0) > (b or 0.0) for a, b in zip(paid, otherwise, strict=True))
+    pairs = zip(rubric.mark(true), rubric.mark(others), strict=True)
+    return any(a.total is not None and (b.total is None or a.total > b.total) for a, b in pairs)
