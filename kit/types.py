@@ -139,11 +139,11 @@ class Query:
 class Retry:
     """Asks a model for other replies than those that have just `failed`.
 
-    `openings` are first tokens to bring back, each with a weight.
+    `earlier` has the tokens of replies that it used to give, to any prompt.
     """
 
     failed: tuple[Reply, ...]
-    openings: Mapping[int, float] = field(default_factory=dict, hash=False)
+    earlier: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -14,18 +14,21 @@ from kit.model.tree import Tokens
 from kit.types import Retry
 
 _LEAST = 1e-12  # keeps a distribution from being empty
-_LEAST_WEIGHT = 0.1
+_OF_EARLIER = 3.0  # the odds that a token follows an earlier reply, where one begins alike
 
 Begun = tuple[Tokens, Tokens, float]  # a prompt, the start of a reply, and its log-probability
 
 
 def untried(probs: Tensor, retry: Retry, rows: Mapping[int, Begun]) -> Tensor:
-    """Return the weights to draw each row's next token by, in place of its `probs`.
+    """Return the weights to draw each row's next token by, in place of its `probs`."""
+    earlier = _like_earlier(probs, retry, rows)
+    return normalize(_not_failed(probs, retry, rows), p=1, eps=0) + _OF_EARLIER * earlier
 
-    Taking away the probability that leads to a failed reply samples exactly from the other replies
-    (arXiv 2002.09067). But an opening that training has all but ruled out would still never come
-    up, so half of the first tokens are drawn from the `openings`, each by how much is left untried
-    behind it.
+
+def _not_failed(probs: Tensor, retry: Retry, rows: Mapping[int, Begun]) -> Tensor:
+    """Take away the probability that leads to a failed reply.
+
+    That samples exactly from the other replies (arXiv 2002.09067).
     """
     spent: dict[tuple[int, int], float] = defaultdict(float)
     for reply in retry.failed:
@@ -33,15 +36,30 @@ def untried(probs: Tensor, retry: Retry, rows: Mapping[int, Begun]) -> Tensor:
             goes_on = reply.ids[:-1][: len(start)] == start and reply.prompt_ids == prompt
             if goes_on and reply.log_prob is not None:
                 spent[row, reply.ids[len(start)]] += math.exp(reply.log_prob - log_prob)
-    where = tuple(torch.tensor(list(spent), dtype=torch.long).view(-1, 2).T.to(probs.device))
-    before = probs[where]
-    left = (before - probs.new_tensor(list(spent.values()))).clamp(min=0)
-    probs[where] = left.clamp(min=_LEAST)
-    if any(start for _, start, _ in rows.values()):
-        return probs
+    return (probs - _spread(spent, probs)).clamp(min=_LEAST * (probs > 0))
 
-    openings = torch.zeros_like(probs)
-    openings[:, list(retry.openings)] = probs.new_tensor(list(retry.openings.values()))
-    openings[where] *= (left / before).nan_to_num()
-    # Where little is left behind the openings, they get little.
-    return normalize(probs, p=1, eps=0) + normalize(openings, p=1, eps=_LEAST_WEIGHT)
+
+def _like_earlier(probs: Tensor, retry: Retry, rows: Mapping[int, Begun]) -> Tensor:
+    """Weigh the tokens that go on to an earlier reply which hasn't failed here.
+
+    A reply that training has all but ruled out would never come up otherwise. The first token goes
+    by how many such replies it opens. After it, the model has a say, as it may have learned which
+    of them suits the prompt.
+    """
+    failed = {(reply.prompt_ids, reply.ids) for reply in retry.failed}
+    depth = max(len(start) for _, start, _ in rows.values())  # all rows are equally far along
+    longer = [ids for ids in retry.earlier if len(ids) > depth]
+    counts: Counter[tuple[int, int]] = Counter()
+    for row, (prompt, start, _) in rows.items():
+        alike = (ids for ids in longer if ids[:depth] == start and (prompt, ids) not in failed)
+        counts.update((row, ids[depth]) for ids in alike)
+    weights = _spread(counts, probs)
+    if depth:
+        weights = weights.sign() * probs.clamp(min=_LEAST).sqrt()
+    return normalize(weights, p=1)
+
+
+def _spread(values: Mapping[tuple[int, int], float], like: Tensor) -> Tensor:
+    """Return a tensor that has the values at their rows and tokens, and 0 elsewhere."""
+    where = tuple(torch.tensor(list(values), dtype=torch.long).view(-1, 2).T.to(like.device))
+    return torch.zeros_like(like).index_put_(where, like.new_tensor(list(values.values())))

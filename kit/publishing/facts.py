@@ -160,14 +160,11 @@ def score_of(episode: Mapping[str, Any]) -> float:
 def facts_of(run: Run) -> Facts:
     record = _public(run.record)
     source = record.task.source
-    policies = paired(
-        {
-            redact(name): replace(
-                r, score_name=redact(r.score_name), task_score=redact(r.task_score)
-            )
-            for name, r in saved_results(run).items()
-        }
-    )
+    score = redact(run.evaluations().get("score", "score"))
+    policies = {
+        redact(name): replace(result, score_name=score, task_score=redact(result.task_score))
+        for name, result in paired(saved_results(run)).items()
+    }
     stages = [name for name in STAGES if name in policies]
     results = [
         Result(name, STAGES.get(name, f"{name} (baseline)"), **policies[name].interval)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,9 +37,7 @@ class Progress:
     step: int = 0
     scheduler_step: int = 0
     curriculum: dict[str, Any] = field(default_factory=dict)
-    openings: list[int] = field(default_factory=list)
-    recent: list[int] = field(default_factory=list)
-    finds: list[int] = field(default_factory=list)
+    first_replies: list[Sequence[int]] = field(default_factory=list)
     extremes: list[float] = field(default_factory=list)
     best_step: int | None = None
     best_score: float | None = None

@@ -143,7 +143,7 @@ def test_an_unfinished_run_gives_a_page_of_what_there_is(visit, run, tmp_path, m
 
 def test_the_first_screen_of_a_phone_has_the_sentence_and_both_posters(visit, run, published):
     page = visit(published.folder)
-    assert "from 0% to 100% of what the best scripted rule" in page.locator(".lead").inner_text()
+    assert "is 100% of what the best scripted rule" in page.locator(".lead").inner_text()
     boxes = [image.bounding_box() for image in page.locator(".hero img").all()]
     assert len(boxes) == 2 and all(box["y"] + box["height"] < PHONE["height"] for box in boxes)
     sources = [image.get_attribute("src") for image in page.locator(".hero img").all()]

@@ -3,6 +3,7 @@
 python -m tests.scripts.report table RUN [FILE]   scores by level and family; FILE is eval.json
 python -m tests.scripts.report pair RUN RUN       the second's GRPO score less the first's, paired
 python -m tests.scripts.report picture RUN PNG    the reward curve and the first held-out pages
+python -m tests.scripts.report poster RUN...      how each model edits notebook 01's own poster
 """
 
 import io
@@ -13,6 +14,8 @@ from statistics import fmean
 
 import kit
 from kit.evaluation.results import read_policies
+
+QUICKSTART = "notebooks/01_quickstart.ipynb"
 
 
 def table(folder, file="eval.json"):
@@ -39,6 +42,21 @@ def table(folder, file="eval.json"):
 def pair(*folders):
     first, second = (read_policies(kit.Run(folder).evaluations())["grpo"] for folder in folders)
     print(kit.compare(first=first, second=second))
+
+
+def poster(*folders):
+    notebook = json.loads(Path(__file__).parents[2].joinpath(QUICKSTART).read_text())
+    (cell,) = (cell for cell in notebook["cells"] if cell["id"] == "try")
+    exec("".join(cell["source"][:-1]), names := {})  # all but the line that opens the playground
+    task = kit.load_task("layout")
+    (problem,) = task.read_problems(json.dumps(names["page"]), QUICKSTART)
+    for folder in folders:
+        policy, env, edits = kit.load_model(folder), task.start(problem), []
+        before = env.report.quality
+        while not env.done:
+            edits += policy([env.prompt()])
+            env.step(edits[-1])
+        print(f"{folder}: quality {before:.2f} to {env.report.quality:.2f}, by {edits}")
 
 
 def picture(folder, target):
@@ -74,4 +92,5 @@ def picture(folder, target):
 
 
 if __name__ == "__main__":
-    {"table": table, "pair": pair, "picture": picture}[sys.argv[1]](*sys.argv[2:])
+    reports = {"table": table, "pair": pair, "picture": picture, "poster": poster}
+    reports[sys.argv[1]](*sys.argv[2:])

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import kit
 from kit.config import Config
+from kit.rubric import Rubric
 from kit.tasks.guess import GuessEnv, GuessTask
 from kit.train.experience import Experience
 
@@ -69,7 +70,7 @@ def test_a_reward_paid_at_the_end_moves_the_weights(local):
 
 def test_both_replies_carry_loss_and_the_hint_does_not(policy, local):
     task = Wordy()
-    experience = Experience(task, task.rewards, Config(groups=2, group_size=4))
+    experience = Experience(Rubric(task), Config(groups=2, group_size=4))
     states = experience.draw_states(2)
     with policy.stage(local, "grpo"):
         groups = experience.reward(states, experience.sample(policy, states, (1, 0)))

@@ -5,6 +5,7 @@ from kit.config import Config
 from kit.evaluation.behaviour import observe
 from kit.evaluation.measure import measure, plan_of
 from kit.rollout import play
+from kit.rubric import Rubric
 from kit.tasks.guess import GuessTask
 from kit.train.experience import Experience
 from kit.types import Sampling, Scripted
@@ -20,14 +21,14 @@ EXPERT = Scripted(lambda env, rng: env.task.demonstrate(env.env, rng, True))
 def test_each_part_keeps_its_rewards_and_its_score():
     task = kit.load_task({"sums": sums(60), "layout": kit.load_task("layout")})
     kit.check_task(task, problems=10)
-    experience = Experience(task, task.rewards, Config(groups=12, group_size=2))
+    experience = Experience(Rubric(task), Config(groups=12, group_size=2))
     states = experience.draw_states(12)
     groups = experience.reward(states, experience.sample(EXPERT, states, (1, 0)))
     assert {group.state.problem.data["task"] for group in groups} == {"sums", "layout"}
     for group in groups:
         member, part = group.members[0], group.state.problem.data["task"]
         paid = {name.split("_")[0] for name, value in member.scores.items() if value is not None}
-        assert paid == {part} and (member.solved or part == "layout")
+        assert paid == {part} and (member.success or part == "layout")
     scores = measure(EXPERT, task, plan_of(task, Config(eval_episodes=6))).scores
     assert scores[::2] == [1, 1, 1] and all(0.05 < gain < 0.5 for gain in scores[1::2])
 

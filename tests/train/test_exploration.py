@@ -45,10 +45,10 @@ def rewards_of(group):
     return [m.reward for m in group.members]
 
 
-def test_a_gap_counts_by_the_odds_against_getting_above_it():
-    for wins in (1, 4, 7):
+def test_a_rare_best_reply_leads_by_as_much_as_common_ones_do_together():
+    for wins in (1, 2, 7):
         rewards = rewards_of(optimistic(paid(*[0.5] * wins, *[0] * (8 - wins)), 1))
-        assert rewards[0] - rewards[-1] == pytest.approx(0.5 * (8 - wins) / wins)
+        assert wins * (rewards[0] - rewards[-1]) == pytest.approx(4)
 
 
 @pytest.mark.parametrize("optimism", [0, 0.5, 1])
@@ -66,17 +66,17 @@ def test_a_gamble_is_favoured_only_if_it_pays_on_average(optimism):
 
 
 def test_a_reply_with_no_reward_stays_out():
-    assert rewards_of(optimistic(paid(None, 0, 0, 3), 1)) == [None, -1, -1, 5]
+    assert rewards_of(optimistic(paid(None, 0, 0, 3), 1)) == [None, -2, -2, 7]
 
 
-def test_no_reply_changes_its_rank_and_no_offset_or_unit_matters():
+def test_no_gap_between_rewards_shrinks_and_no_offset_or_unit_matters():
     rng = random.Random(0)
     for _ in range(300):
         before, strength = [rng.randint(-300, 9) // 8 for _ in range(6)], rng.random()
         after = rewards_of(optimistic(paid(*before), strength))
         ordered = sorted(zip(before, after, strict=True))
         for (low, new_low), (high, new_high) in itertools.pairwise(ordered):
-            assert new_low == new_high if low == high else new_low < new_high
+            assert new_low == new_high if low == high else new_high - new_low >= high - low - 1e-9
         moved = rewards_of(optimistic(paid(*(10 * r + 50 for r in before)), strength))
         assert moved == pytest.approx([10 * r + 50 for r in after], abs=1e-9)
         assert rewards_of(optimistic(paid(*before), 0)) == before
@@ -91,15 +91,14 @@ def test_only_a_stuck_group_is_retried_and_its_best_find_replaces_one_repeat():
     asked, replies = [], iter(["c d c d", "f X Y g", "h i"])
 
     def play(states, again):
-        asked.append(("".join(reply.text for reply in again.failed), again.openings))
+        asked.append(("".join(reply.text for reply in again.failed), again.earlier))
         return [said(next(replies)) for _ in states]
 
-    search = Search(openings=[7, 7, 7, 8, 8, 8, 9], recent=[8] * 3)
+    search = Search([[7, 8], [9], [7, 8]])
     groups = search.retry([said("a a a WIN"), said("a b a b"), said("d e f g")], play)
     assert [*map(words_of, groups)] == ["a a a WIN", "a b X b", "d e f g"]
     search.retry([said("a a")], play)  # one group allows one retry
-    lost = {7: 2, 8: 0.5}
-    assert asked == [("ab", lost), ("abcd", lost), ("a", lost | {ord("X"): 64})]
+    assert asked == [(failed, ((7, 8), (9,))) for failed in ("ab", "abcd", "a")]
 
 
 def test_with_success_unknown_a_group_is_retried_unless_it_has_the_best_reward_yet():
@@ -132,8 +131,8 @@ def test_training_ends_on_the_true_reward_whatever_ends_it():
         assert rows[-1]["optimism"] == 0, (config.steps, config.minutes, config.patience, rows)
 
 
-@pytest.mark.parametrize("with_openings", [False, True])
-def test_a_retry_samples_the_untried_replies_in_their_own_proportions(policy, with_openings):
+@pytest.mark.parametrize("with_earlier", [False, True])
+def test_a_retry_samples_the_untried_replies_in_their_own_proportions(policy, with_earlier):
     query = Query([{"role": "user", "content": "hi"}], seed=1)
     (first,) = policy.sample([query], 400, Sampling(2, 0.03))
     ranked = sorted(set(first), key=lambda reply: -reply.log_prob)
@@ -141,9 +140,9 @@ def test_a_retry_samples_the_untried_replies_in_their_own_proportions(policy, wi
     left = 1 - sum(math.exp(reply.log_prob) for reply in failed)
     assert left < 0.8 and others
     lost = min(set(range(50, 99)) - {reply.ids[0] for reply in first})
-    openings, share = ({lost: 1}, 0.5) if with_openings else ({}, 0)
+    earlier, share = (((lost, 9), failed[0].ids), 0.75) if with_earlier else ((), 0)
 
-    (second,) = policy.sample([query], 1000, Sampling(2, 0.03, retry=Retry(failed, openings)))
+    (second,) = policy.sample([query], 1000, Sampling(2, 0.03, retry=Retry(failed, earlier)))
     counts = Counter(second)
     assert not set(failed) & set(counts)
     assert sum(reply.ids[0] == lost for reply in second) / 1000 == pytest.approx(share, abs=0.04)
@@ -152,16 +151,18 @@ def test_a_retry_samples_the_untried_replies_in_their_own_proportions(policy, wi
         assert counts[reply] / 1000 == pytest.approx(wanted, abs=0.04)
 
 
-def test_an_opening_is_drawn_by_how_much_is_left_untried_behind_it():
-    probs = torch.tensor([[0.9, 0.06, 0.04, 0.0]])
-    failed = [(0, 0.9), (1, 0.03)]
-    failed = tuple(Reply("", (token, 9), log_prob=math.log(p)) for token, p in failed)
-    again = Retry(failed, {0: 1, 1: 1, 3: 1})
-    policys, openings = [0, 3 / 7, 4 / 7, 0], [0, 1 / 3, 0, 2 / 3]
-    weights = untried(probs, again, {0: ((), (), 0.0)})[0].tolist()
-    assert weights == pytest.approx(
-        [a + b for a, b in zip(policys, openings, strict=True)], abs=1e-5
-    )
+def test_an_earlier_reply_is_followed_unless_it_has_failed_on_this_prompt():
+    failed = (Reply("", (0, 1), prompt_ids=(5,), log_prob=math.log(0.9)),)
+    again = Retry(failed, ((0, 1), (0, 2), (0, 3), (3, 1)))
+
+    def led_by_earlier(prompt, start):
+        probs, rows = torch.tensor([[0.01, 0.94, 0.04, 0.01]]), {0: (prompt, start, 0.0)}
+        extra = untried(probs, again, rows) - untried(probs, Retry(failed), rows)
+        return (extra / extra.sum())[0].tolist()
+
+    assert led_by_earlier((5,), ()) == pytest.approx([2 / 3, 0, 0, 1 / 3])
+    assert led_by_earlier((6,), ()) == pytest.approx([3 / 4, 0, 0, 1 / 4])
+    assert led_by_earlier((5,), (0,)) == pytest.approx([0, 0, 2 / 3, 1 / 3])
 
 
 class NeverRight(kit.Task):
