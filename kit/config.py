@@ -52,7 +52,7 @@ class Config:
         "format", "What the warm start imitates: random legal replies, true ones, or nothing."
     )
 
-    steps: int = _setting(80, "GRPO steps. Raise it to train a finished run further.", free=True)
+    steps: int = _setting(100, "GRPO steps. Raise it to train a finished run further.", free=True)
     groups: int = _setting(6, "Prompts in each GRPO step.", ge=1)
     group_size: int = _setting(16, "Replies that are sampled for each prompt and compared.", ge=2)
     learning_rate: float = _setting(3e-4, "The learning rate of GRPO.")
@@ -159,7 +159,6 @@ SCHEDULES: Mapping[str, Mapping[str, Any]] = {
         "warm_start_batch": 2,
         "warm_start_learning_rate": 4e-4,
         "demonstrations": "expert",
-        "steps": 100,
         "groups": 4,
         "learning_rate": 1e-4,
         "lr_schedule": "linear",

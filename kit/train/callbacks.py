@@ -37,7 +37,8 @@ class Progress:
     step: int = 0
     scheduler_step: int = 0
     curriculum: dict[str, Any] = field(default_factory=dict)
-    first_replies: list[Sequence[int]] = field(default_factory=list)
+    recalled: list[Sequence[int]] = field(default_factory=list)
+    needs_more: bool = False
     extremes: list[float] = field(default_factory=list)
     best_step: int | None = None
     best_score: float | None = None

@@ -14,11 +14,11 @@ from statistics import fmean
 
 from kit.rollout import State
 from kit.train.experience import Group, Scored, beats
-from kit.types import Reply, Retry
+from kit.types import Episode, Reply, Retry
 
 _STUCK = 0.25  # the share of a group's replies that must be repeats before it is retried
 _ROUNDS = 3  # how many more groups it may then get
-_REMEMBERED, _LONGEST = 1024, 16  # how many of a run's first replies, and how many tokens of each
+_RECALLED, _LONGEST = 2048, 16  # how many replies of the starting weights, and tokens of each
 
 Play = Callable[[Sequence[State], Retry], list[Group]]
 
@@ -46,13 +46,16 @@ def optimistic(group: Group, optimism: float) -> Group:
 class Search:
     """Samples again where a group is stuck. Its fields are saved in each checkpoint."""
 
-    first_replies: list[Sequence[int]] = field(default_factory=list)
+    recalled: list[Sequence[int]] = field(default_factory=list)  # replies of the starting weights
+    needs_more: bool = False  # of those, because the last retries left a group stuck
     extremes: list[float] = field(default_factory=list)  # the lowest and highest rewards so far
 
-    def remember(self, groups: Sequence[Group]) -> None:
-        """Note the range of the rewards, and the replies from before training narrowed them."""
-        new = (reply.ids[:_LONGEST] for g in groups for m in g.members for reply in _replies(m))
-        self.first_replies = [*self.first_replies, *new][:_REMEMBERED]
+    def recall(self, groups: Sequence[Sequence[Episode]]) -> None:
+        """Keep replies of the starting weights, which training hasn't narrowed."""
+        turns = (turn for group in groups for episode in group for turn in episode.turns)
+        self.recalled = [*self.recalled, *(turn.reply.ids[:_LONGEST] for turn in turns)]
+
+    def note_rewards(self, groups: Sequence[Group]) -> None:
         if seen := [*self.extremes, *(reward for group in groups for reward in group.rewards)]:
             self.extremes = [min(seen), max(seen)]
 
@@ -69,7 +72,7 @@ class Search:
         groups, left = list(groups), len(groups)
         stuck = [i for i, group in enumerate(groups) if self._is_stuck(group)]
         tried = {i: list(groups[i].members) for i in stuck}
-        earlier = tuple(dict.fromkeys(map(tuple, self.first_replies)))
+        earlier = tuple(dict.fromkeys(map(tuple, self.recalled)))
         for _ in range(_ROUNDS):
             if not 0 < len(stuck) <= left:
                 break
@@ -80,6 +83,7 @@ class Search:
                 tried[i] += other.members
                 groups[i] = _with_best_of(other, groups[i])
             stuck = [i for i in stuck if self._is_stuck(groups[i])]
+        self.needs_more = bool(stuck) and len(self.recalled) < _RECALLED
         return groups
 
     def _is_stuck(self, group: Group) -> bool:

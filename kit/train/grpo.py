@@ -59,7 +59,7 @@ def grpo(
         experience = Experience(Rubric(task, rewards), config)
         if progress.curriculum:
             experience.curriculum.restore(progress.curriculum)
-        search = Search(progress.first_replies, progress.extremes)
+        search = Search(progress.recalled, progress.needs_more, progress.extremes)
         step = GrpoStep(policy, config, experience, reference, teachers, search)
         turns = task.max_turns if task.credit == "episode" else 1
         longest = config.sampling(task).max_new_tokens * turns

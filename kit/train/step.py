@@ -44,7 +44,7 @@ class _Sampler:
 
 @dataclass
 class GrpoStep:
-    """`reference` has the adapter weights that the KL term holds the policy to."""
+    """`reference` has the adapter's starting weights, which any KL term holds the policy to."""
 
     policy: LoraPolicy
     config: Config
@@ -75,15 +75,19 @@ class GrpoStep:
         # 1. Draw states, sample a group of replies to each, and reward them. A group whose
         # rewards all tie teaches nothing, so another is drawn in its place, up to `redraws` times.
         groups: list[Group] = []
+        recalled = 0
         self.drawn, missing = [], groups_each(config) * ranks.count()
         for _ in range(1 + config.redraws):
-            fresh = play(experience.draw_states(missing))
+            states = experience.draw_states(missing)
+            if self.optimism and self.search.needs_more and not played:
+                recalled = self._recall(states, step)
+            fresh = play(states)
             experience.observe(fresh)
             self.drawn += fresh
             groups = [group for group in groups if group.outcome == "used"] + fresh
             if not (missing := sum(group.outcome != "used" for group in fresh)):
                 break
-        self.search.remember(groups)
+        self.search.note_rewards(groups)
         if self.optimism:
             groups = self.search.retry(groups, play)
         groups = standardized(groups, rewards, config.scale_rewards != "none")
@@ -124,7 +128,9 @@ class GrpoStep:
         metrics = update.backward(policy, config, pairs, loss_of, config.temperature, sampler.work)
 
         metrics |= {name: fmean(values) for name, values in logged.items()}
-        metrics["completions/count"] = sum(len(m.episode.turns) for g in played for m in g.members)
+        metrics["completions/count"] = recalled + sum(
+            len(member.episode.turns) for group in played for member in group.members
+        )
         metrics["groups/retried"] = len(played) - len(self.drawn)
         metrics["optimism"] = self.optimism
         if reference:
@@ -132,6 +138,13 @@ class GrpoStep:
         if terms:
             metrics["teacher/term"] = _mean_term(terms, trajectories, copies)
         return metrics | summarize(self.drawn, rewards) | experience.curriculum.metrics()
+
+    def _recall(self, states: Sequence[State], step: int) -> int:
+        """Give the search more replies of the starting weights, and return how many."""
+        before = len(self.search.recalled)
+        with adapter.swapped(self.policy.model, self.reference):
+            self.search.recall(self.experience.sample(self.policy, states, (step, -1)))
+        return len(self.search.recalled) - before
 
 
 def _reward_arguments(trainer: Trainer, logged: dict[str, list[float]]) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def test_with_success_unknown_a_group_is_retried_unless_it_has_the_best_reward_y
         return [paid(-9, -8)] * len(states)
 
     search, groups = Search(), [paid(-5, -5), paid(-1, -1), paid(-1, -7)]
-    search.remember(groups)
+    search.note_rewards(groups)
     assert search.retry(groups, play) == groups and asked == [1, 1, 1]
 
 

@@ -53,9 +53,11 @@ def train_until(
         rows = [row for row in Run(folder).metrics() if row["stage"] == "grpo"]
         return rows[: stages.steps_taken(folder)]
 
+    if not steps_so_far():  # a run that began with a budget would set some of it aside
+        api.grpo(policy, task, Run(folder, **settings | {"steps": 1}), **for_grpo)
     rows = steps_so_far()
     left = seconds - sum(row["step_time"] for row in rows)
-    if not rows or left > rows[-1]["step_time"]:
+    if left > rows[-1]["step_time"]:
         earlier = [row for row in Run(folder).metrics() if row["stage"] != "grpo"]
         minutes = (seconds_trained([*earlier, *rows]) + left) / 60
         run = Run(folder, **settings | {"steps": _ENDLESS, "minutes": minutes})

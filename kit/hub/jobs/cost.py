@@ -91,7 +91,9 @@ def minutes_for(config: Config, task: Task, prompt_chars: int, model: str, flavo
 
     turns = 1 if task.credit == "state" else task.max_turns
     drawn = config.groups * config.group_size
-    redrawn = config.redraws + (config.exploration == "on")  # which may sample a step twice over
+    redrawn = config.redraws + 2 * (
+        config.exploration == "on"
+    )  # it may sample two more steps' worth
     step = 1 + seconds(drawn, turns, 3) + redrawn * seconds(drawn, turns, 1)
     replies = 1 + config.eval_best_of if config.eval_best_of > 1 else 1
     held_out = 3 * config.eval_episodes * config.eval_seeds * replies
