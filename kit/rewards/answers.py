@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from typing import TypeVar
 
-from kit.rewards.extract import as_text, choice, final_answer, normalise
+from kit.rewards.extract import (
+    REASON,
+    as_text,
+    choice,
+    final_answer,
+    json_in,
+    normalise,
+    reasoned_choice,
+)
+from kit.rewards.formats import parse_json
 from kit.rewards.maths import equivalent
 from kit.rewards.quantities import final_formula, is_qualified, number, plain_maths, with_unit
 
@@ -64,8 +74,32 @@ def mathematical(completion: str, answer: object) -> float | None:
 
 @checks_answer
 def accuracy(completion: str, answer: object) -> float | None:
-    """Match a number as a number, a formula as mathematics, and the rest (`007` too) as text."""
+    """Match a number, a formula or JSON by its value, and the rest (`007` too) as text."""
+    values = _structures(answer)
+    with suppress(ValueError):
+        if values and any(_same_json(json_in(completion), value) for value in values):
+            return 1.0
+    if values and all(isinstance(value, dict) for value in values):
+        return 0.0  # a list may also be an interval, or several answers
     return _best(_same_meaning, completion, answer)
+
+
+def _structures(answer: object) -> list[object]:
+    """Return the accepted answers that are JSON objects or lists."""
+    values = []
+    for text in dict.fromkeys([as_text(answer), *references(answer)]):
+        with suppress(ValueError, RecursionError):
+            values.append(parse_json(text))
+    return [value for value in values if isinstance(value, dict | list) and references(answer)]
+
+
+def _same_json(given: object, wanted: object) -> bool:
+    """Compare as JSON does, in which 1 is 1.0 but isn't true."""
+    if isinstance(given, dict) and isinstance(wanted, dict):
+        return given.keys() == wanted.keys() and all(_same_json(given[k], wanted[k]) for k in given)
+    if isinstance(given, list) and isinstance(wanted, list):
+        return len(given) == len(wanted) and all(map(_same_json, given, wanted))
+    return given == wanted and isinstance(given, bool) == isinstance(wanted, bool)
 
 
 def _best(same: Callable[[str, str, bool], bool], completion: str, answer: object) -> float | None:
@@ -73,7 +107,7 @@ def _best(same: Callable[[str, str, bool], bool], completion: str, answer: objec
     accepted = list(filter(None, map(gold, references(answer))))
     if not accepted:
         return None
-    if (found := final_answer(completion)) is None:
+    if (found := final_answer(completion, any(map(REASON.search, accepted)))) is None:
         return 0.0
     whole_list = isinstance(answer, list | tuple) and _same_text(as_text(answer), *found)
     return float(whole_list or any(same(expected, *found) for expected in accepted))
@@ -151,7 +185,7 @@ def _same_choice(expected: str, given: str) -> bool:
     """Match `B) Paris` with `B` or with `Paris`, whichever side has both."""
     # `E. coli` is no option, so only a bracket marks one in the expected answer.
     wanted = choice(expected) if re.match(r"\(?\w\)", expected) else None
-    offered = choice(given)
+    offered = reasoned_choice(given)
     if offered and is_qualified("", offered[1]):
         return False
     if wanted and offered:

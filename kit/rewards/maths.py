@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import functools
 import json
+import math
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ import threading
 MAX_FORMULA_CHARS = 300
 # Processor time, so that a busy machine doesn't turn a right answer into a wrong one.
 _SECONDS = 3.0
+_TINY = 1e-3
 _one_at_a_time = threading.Lock()
 
 
@@ -62,6 +64,25 @@ def _stop(worker: subprocess.Popen[str]) -> None:
         worker.kill()
 
 
+def _tiny_parts_agree(expected: object, given: object) -> bool:
+    """math-verify rounds to six places, so to it all tiny numbers are equal, and are 0."""
+    from sympy import Basic, Expr, MatrixBase
+
+    def tiny(value: object) -> list[float]:
+        if isinstance(value, Expr) and (worked_out := value.doit().evalf()).is_Number:
+            return (
+                [float(worked_out)] if worked_out.is_finite and 0 < abs(worked_out) < _TINY else []
+            )
+        parts = value if isinstance(value, list | MatrixBase) else ()
+        if isinstance(value, Basic) and not parts:
+            parts = (worked_out if isinstance(value, Expr) else value).args
+        return sorted(number for part in parts for number in tiny(part))
+
+    ours, theirs = tiny(expected), tiny(given)
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(math.isclose(*pair, rel_tol=1e-5) for pair in pairs)
+
+
 def _serve() -> None:
     import logging
 
@@ -78,7 +99,7 @@ def _serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, _SECONDS)  # its signal ends the process
         expected, given = map(read, json.loads(line))
         equal = verify(expected, given, timeout_seconds=None, allow_set_relation_comp=True)
-        print(bool(equal), flush=True)
+        print(bool(equal) and _tiny_parts_agree(expected[:1], given[:1]), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ _SCALES = {
 _SCALE_WORD = "(?i:dozen|hundred|thousand|lakh|crore|million|billion|trillion)"
 _SCALE = rf"(?:[ -]?(?:{_SCALE_WORD}s?|mil|mn|bn)\b|[kKMB]\b| ?[百千万億亿])"
 _NUMBER = re.compile(
-    r"(?P<sign>-?)\+?[$€£¥₹]? ?(?:(?P<whole>\d+) (?=\d+/))?"
+    r"(?P<sign>-?) ?\+?[$€£¥₹]? ?(?:(?P<whole>\d+) (?=\d+/))?"
     r"(?P<top>-?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?)"
     rf"(?: ?/ ?(?P<bottom>[1-9]\d*))?(?P<scales>{_SCALE}{{0,2}}) ?[%$€£¥₹]?"
 )
@@ -78,6 +78,7 @@ _WORD = re.compile(
     r"(?:\^\{?[23]\}?)?(?:/[A-Za-z]+(?:\^\{?2\}?)?)?"
     r"|[.,](?=\s|$)|[^A-Za-z\d\u0370-\u03ff .,+\-*/^_=<>≠≤≥±(){}\[\]|!%\\]"
 )
+_HAS_VALUE = re.compile(r"\d|\\(?:pi|infty|sqrt|[dt]?frac)(?![a-z])")
 _SYMBOL_IN_LATEX = {"−": "-", "π": r"\pi ", "∞": r"\infty ", "×": r"\times ", "÷": r"\div "}
 
 
@@ -102,6 +103,9 @@ def number(text: str) -> Fraction | None:
         return None
     text = plain_maths(text).strip().removesuffix(".").strip("$* ")
     text = re.sub(r" ?\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2", text).strip()
+    text = re.sub(
+        r"(?<=\d) ?(?:\\times|\\cdot|[x*]) *10\^(?:\{([-+]?\d+)\}|(-?\d+))", r"e\1\2", text
+    )
     if not (match := _NUMBER.fullmatch(text)):
         return None
     value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
@@ -131,21 +135,29 @@ def is_qualified(before: str, after: str) -> bool:
 
 def _is_operand(text: str, start: int, formula: str) -> bool:
     """Say whether the formula at `start` is part of a calculation that is written in words."""
-    digits = [start + digit.start() for digit in re.finditer(r"\d", formula)]
+    digits = [start + digit.start() for digit in _HAS_VALUE.finditer(formula)]
     before, after = text[max(digits[0] - 60, 0) : digits[0]], text[digits[-1] + 1 :][:60]
     return bool(_ARITHMETIC_BEFORE.search(before) or _ARITHMETIC_AFTER.match(after))
 
 
+def _without_words(text: str) -> str:
+    """Put a null in place of each letter of a word or a unit. What is left is formulas."""
+    bare = _WORD.sub(lambda match: match["kept"] or "\0" * len(match[0]), text)
+    # A comma between brackets is part of an interval or a tuple, and doesn't end a clause.
+    for inside in re.finditer(r"(?:[(\[]|\\\{)[^\0)\]]{0,200}(?:\0 [^\0)\]]*)+[)\]}]", bare):
+        bare = bare[: inside.start()] + text[inside.start() : inside.end()] + bare[inside.end() :]
+    return bare
+
+
 def _formulas(text: str) -> dict[Fraction | str | None, str]:
     """Return a text's formulas by their values. The key None stands for a qualified one."""
-    bare = _WORD.sub(lambda match: match["kept"] or "\0" * len(match[0]), text)
     found: dict[Fraction | str | None, str] = {}
-    for match in re.finditer("[^\0]+", bare):
-        sides = [side for side in match[0].split("=") if re.search(r"\d", side)]
+    for match in re.finditer("[^\0]+", _without_words(text)):
+        sides = [side for side in match[0].split("=") if _HAS_VALUE.search(side)]
         before, after = text[max(match.start() - 60, 0) : match.start()], text[match.end() :][:60]
         if not sides or _DENIED.search(before):
             continue
-        formula = re.sub(r"^(?:[*_ ]|- )+|(?:[*_. ]|(?<!\})!)+$", "", sides[-1][: 2 * _MAX_DIGITS])
+        formula = re.sub(r"^[*_ ]+|(?:[*_. ]|(?<!\})!)+$", "", sides[-1][: 2 * _MAX_DIGITS])
         if number(inner := formula.strip("()[]{}* ")) is not None:
             formula = inner
         key = formula if (value := number(formula)) is None else value
@@ -158,13 +170,17 @@ def _formulas(text: str) -> dict[Fraction | str | None, str]:
 def final_formula(text: str, marked: bool) -> str | None:
     """Return the number or formula that a text gives as its answer. A list of them gives none.
 
-    `marked` says that the text is what a reply marked as its answer, so all of it counts.
+    `marked` says that the text is what a reply marked as its answer, so all of it counts. A formula
+    is only ever returned whole: words are dropped from around it, and nothing from inside it.
     """
     text = re.sub(r"<<[^<>]*>>|</?\w+>|\\[][()]|[$€£¥₹]", "", plain_maths(text))
     text = re.sub(r"(?<![\w)])–(?=\d)", "-", text)  # a dash typed for a minus sign
     text = re.sub(r"[-=]>|≈|\\approx", "=", text)
     text = text.replace("!=", "≠").replace("<=", "≤").replace(">=", "≥")
-    text = re.sub(r"(?i)(?<!\d )\b(?:minus|negative) (?=\d)" + r"|^- (?=\d)" * marked, "-", text)
+    text = re.sub(r"(?i)(?<!\d )\b(?:minus|negative) (?=\d)", "-", text)
+    if marked and not re.search(r"(?<![\\A-Za-z])[A-Za-z]{2,}|[^\x00-\x7f±≠≤≥]", text):
+        return _whole(text)
+    text = text if marked else re.sub(r"(?m)^ *- (?=[^\\])", "", text)  # the dash of a list's item
     if len(_formulas(text)) > 1:
         if not marked:
             text = re.split(r"(?<=[.!?])\s+|(?<=。)(?=.)|\n", text)[-1]
@@ -174,3 +190,13 @@ def final_formula(text: str, marked: bool) -> str | None:
             return None
     found = _formulas(text)
     return found.popitem()[1] if len(found) == 1 and None not in found else None
+
+
+def _whole(text: str) -> str:
+    """Return a marked formula, less a unit after it and any names or working that it equals."""
+    formula = re.sub(rf"(?<=[\d}}°]) ?{_LETTER_UNIT}(?:\^\{{?[23]\}}?)?$", "", text.strip("*_.! "))
+    formula = formula.removesuffix("°").strip()
+    if not re.search(r"[,;]|\\(?:lor|land|cup|quad)", formula):
+        formula = formula.rpartition("=")[2].strip()
+    inner = re.fullmatch(r"\((.*)\)|\[(.*)\]", formula)
+    return inner[1] or inner[2] if inner and number(inner[1] or inner[2] or "") else formula

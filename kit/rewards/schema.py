@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,12 +10,10 @@ from typing import Any
 
 from kit.rewards.answers import references
 from kit.rewards.calling import column_of
-from kit.rewards.extract import code_blocks
-from kit.rewards.formats import made_by, parse_json
+from kit.rewards.extract import json_in
+from kit.rewards.formats import made_by
+from kit.rewards.validators import validator_of
 from kit.types import KitError, fingerprint_of
-
-# The library checks other formats only where further packages are installed.
-_FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
 
 # Where in a value a rule is broken, and the rule's keyword.
 _Fault = tuple[tuple[str | int, ...], str]
@@ -44,8 +41,9 @@ def json_schema(
 
     if not text:
         return made_by(json_schema, column=column, values=values)
+    validator_of(text)  # a bad schema should be refused now
     vars(json_schema)["digests"] = {"the schema": fingerprint_of(text)}
-    return made_by(json_schema, _validator(text)[0].schema, values=values)
+    return made_by(json_schema, json.loads(text), values=values)
 
 
 def _as_json(schema: object) -> str:
@@ -57,7 +55,7 @@ def _as_json(schema: object) -> str:
 
 def _expected(answer: str) -> object:
     try:
-        return parse_json(code_blocks(answer)[-1])
+        return json_in(answer)
     except ValueError:
         raise KitError(f"With values=True each answer must be JSON: {answer[:80]!r}.") from None
 
@@ -71,47 +69,13 @@ def _schema_of(value: object) -> dict[str, Any]:
     return {"type": "object", **fields}
 
 
-@functools.lru_cache(maxsize=256)
-def _validator(text: str) -> tuple[Any, Any]:
-    """Return a schema's validator, and what looks its `$ref`s up. Neither can fetch anything."""
-    from jsonschema import Draft202012Validator, FormatChecker, SchemaError, validators
-    from referencing import Registry, Resource
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
-
-    def check_references(resource: Any, resolver: Any) -> None:
-        if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-            resolver.lookup(resource.contents["$ref"])
-        for part in resource.subresources():
-            check_references(part, resolver.in_subresource(part))
-
-    try:
-        if not isinstance(schema := json.loads(text), dict):
-            raise ValueError("it must be a JSON object")
-        kind = validators.validator_for(schema, Draft202012Validator)
-        kind.check_schema(schema)
-        registry: Registry[Any] = Registry()
-        root = Resource.from_contents(schema, DRAFT202012)
-        check_references(root, resolver := registry.resolver_with_root(root))
-    except (SchemaError, ValueError) as error:
-        reason = getattr(error, "message", error)
-        raise KitError(f"{text[:80]} is not a JSON Schema: {reason}.") from None
-    except Unresolvable as error:
-        raise KitError(
-            f"The schema refers to {error.ref}, which is not in it, and nothing is fetched. "
-            "Copy that part into its `$defs`."
-        ) from None
-    return kind(schema, registry=registry, format_checker=FormatChecker(_FORMATS)), resolver
-
-
 def _credit(reply: str, schemas: Sequence[str]) -> float:
-    validators, resolvers = zip(*map(_validator, schemas), strict=True)
-    for block in reversed(code_blocks(reply)):  # the last block that is JSON
-        with suppress(ValueError, ArithmeticError, RecursionError):
-            value = parse_json(block)
-            errors = (error for validator in validators for error in validator.iter_errors(value))
-            faults = [(tuple(error.path), error.validator) for error in errors]
-            return _share(value, faults, [one.schema for one in validators], resolvers[0])
+    validators, resolvers = zip(*map(validator_of, schemas), strict=True)
+    with suppress(ValueError, ArithmeticError, RecursionError):
+        value = json_in(reply)
+        errors = (error for validator in validators for error in validator.iter_errors(value))
+        faults = [(tuple(error.path), error.validator) for error in errors]
+        return _share(value, faults, [one.schema for one in validators], resolvers[0])
     return 0.0
 
 

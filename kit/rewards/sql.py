@@ -8,18 +8,19 @@ import re
 import sqlite3
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kit.rewards.answers import checks_answer, references
 from kit.rewards.calling import column_of
-from kit.rewards.database import MOST_ROWS, Result, opened, run
+from kit.rewards.database import MOST_ROWS, Result, databases, opened, run
 from kit.rewards.extract import code_blocks
 from kit.rewards.formats import made_by
+from kit.rewards.sql_ties import Row, bare, differs_only_in_ties, is_ordered
 from kit.types import KitError
 
-_QUOTED_OR_COMMENT = re.compile(r"""(?s)'[^']*'|"[^"]*"|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/""")
 _FAILURES = (sqlite3.Error, ValueError)  # a ValueError is for text that can't be encoded
 
 
@@ -45,14 +46,13 @@ def sql_result(
     if path is None:
         return made_by(sql_result, column=column, seconds=seconds)
     vars(sql_result)["digests"] = {"the database": _hash_of(path)}
-    published = path.name if os.path.isabs(file or "") else os.fspath(file or "")
-    return made_by(sql_result, published, seconds=seconds)
+    return made_by(sql_result, path.name, seconds=seconds)  # its folders are private
 
 
 def _hash_of(path: Path) -> str:
     """Check that a file is a database, and hash it so that a resumed run notices an edit."""
     try:
-        with path.open("rb") as file, opened(path, "", 1):
+        with path.open("rb") as file, opened(path):
             return hashlib.file_digest(file, "sha256").hexdigest()
     except (OSError, sqlite3.Error) as error:
         raise KitError(
@@ -64,29 +64,13 @@ def _hash_of(path: Path) -> str:
 def _query_in(reply: str) -> str:
     """Return the last block that is a query, since others may show a table or the output."""
     blocks = code_blocks(reply)
-    queries = [b for b in blocks if re.match(r"(?i)\s*(select|with)\b", _bare(b))]
+    queries = [b for b in blocks if re.match(r"(?i)\s*(select|with)\b", bare(b))]
     return (queries or blocks)[-1]
-
-
-def _bare(query: str) -> str:
-    return _QUOTED_OR_COMMENT.sub(" ", query)
-
-
-def _is_ordered(query: str) -> bool:
-    """Say whether a query orders its result. An ORDER BY in a subquery or a window doesn't."""
-    text, found = _bare(query), 1
-    while found:
-        text, found = re.subn(r"\([^()]*\)", " ", text)
-    return bool(re.search(r"(?i)\border\s+by\b", text))
 
 
 def _mark(source: Path | str, query: str, reference: str, seconds: float) -> float | None:
     try:
-        with opened(source, reference, seconds) as database:
-            expected = run(database, reference, seconds, MOST_ROWS + 1)
-            if len(expected.rows) > MOST_ROWS:
-                raise sqlite3.DataError(f"it gives over {MOST_ROWS:,} rows")
-            return float(_matches(database, query, reference, expected, seconds))
+        return float(_is_right(databases(source, reference, seconds), query, reference, seconds))
     except _FAILURES as error:
         reason = "it ran out of time" if str(error) == "interrupted" else error
         warnings.warn(
@@ -97,25 +81,49 @@ def _mark(source: Path | str, query: str, reference: str, seconds: float) -> flo
         return None
 
 
+def _is_right(sources: Sequence[Path | bytes], query: str, reference: str, seconds: float) -> bool:
+    """Compare the queries on each database where the reference finds something."""
+    tested = False
+    for source in sources:
+        with opened(source) as database:
+            expected = run(database, reference, seconds, MOST_ROWS + 1)
+            if len(expected.rows) > MOST_ROWS:
+                raise sqlite3.DataError(f"it gives over {MOST_ROWS:,} rows")
+            if any(value for row in expected.rows for value in row):
+                if not _matches(database, query, reference, expected, seconds):
+                    return False
+                tested = True
+    return tested or _same_program(sources[0], query, reference, seconds)
+
+
+def _same_program(source: Path | bytes, query: str, reference: str, seconds: float) -> bool:
+    """Any query that finds nothing matches a reference that does, so only the same one is paid."""
+    with suppress(*_FAILURES), opened(source) as database:
+        one, other = (run(database, f"EXPLAIN {q}", seconds, MOST_ROWS) for q in (query, reference))
+        return one == other
+    return False
+
+
 def _matches(
     database: sqlite3.Connection, query: str, reference: str, expected: Result, seconds: float
 ) -> bool:
-    try:
-        if not any(value for row in expected.rows for value in row):
-            # Any query that finds nothing has this result, so only the same program is paid.
-            first, second = (
-                run(database, f"EXPLAIN {one}", seconds, MOST_ROWS) for one in (query, reference)
-            )
-            return first == second
-        given = run(database, query, seconds, len(expected.rows) + 1)
-    except _FAILURES:
-        return False
-    if expected.reads_a_table and not given.reads_a_table:  # `SELECT 3` is a guess, not a query
-        return False
-    arrange = list if _is_ordered(reference) else Counter
-    return bool(arrange(map(_rounded, given.rows)) == arrange(map(_rounded, expected.rows)))
+    def rows_of(other: str) -> list[Row]:
+        return _rounded(run(database, other, seconds, MOST_ROWS))
+
+    with suppress(*_FAILURES):
+        result = run(database, query, seconds, len(expected.rows) + 1)
+        given, wanted = _rounded(result), _rounded(expected)
+        is_guess = expected.reads_a_table and not result.reads_a_table  # as `SELECT 3` is
+        if is_guess or len(given) != len(wanted):
+            return False
+        if not is_ordered(reference):
+            return Counter(given) == Counter(wanted)
+        return given == wanted or differs_only_in_ties(given, reference, rows_of)
+    return False
 
 
-def _rounded(row: tuple[object, ...]) -> tuple[object, ...]:
+def _rounded(result: Result) -> list[Row]:
     """Round fractions, whose last digits depend on the order in which they were added."""
-    return tuple(float(f"{x:.12g}") if isinstance(x, float) else x for x in row)
+    return [
+        tuple(float(f"{x:.12g}") if isinstance(x, float) else x for x in row) for row in result.rows
+    ]

@@ -1,4 +1,6 @@
 import asyncio
+import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -110,3 +112,104 @@ def test_a_tower_of_powers_scores_0_from_an_async_reward_and_checking_goes_on():
     replies = [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{3^{1/2}}"]
     assert score([correct], [Sample([], Reply(text)) for text in replies]).totals == [0, 1]
     assert mathematical(r"\frac{3}{\sqrt{3}}", r"\sqrt{3}") == 1
+
+
+MARKS = (
+    "So it is $\\boxed{{{}}}$.",
+    "<answer>{}</answer>",
+    "Working.\n#### {}",
+    "The answer is ${}$.",
+    "After some work, we get ${}$.",
+)
+MUTATIONS = [
+    "-{}",
+    "- {}",
+    "-\\,{}",
+    "\\pm {}",
+    "({}, \\infty)",
+    "(-\\infty, {}]",
+    "[0, {})",
+    "\\{{{}, \\pi\\}}",
+    "{}, \\pi",
+    "x > {}",
+    "x \\le {}",
+    "{} \\times 10^{{3}}",
+    "{} \\times 10^{{-9}}",
+    "{}\\pi",
+    "{} \\sqrt{{2}}",
+    "{}x",
+    "\\frac{{{}}}{{7}}",
+    "\\sqrt{{{}}}",
+    "{} + i",
+    "({}, y)",
+    "\\log {}",
+]
+
+
+def some_answer(rng):
+    whole, other = rng.randint(2, 999), rng.choice([1009, 1013])
+    return rng.choice(
+        [
+            f"{whole}",
+            f"{whole}.{rng.randint(1, 9)}",
+            rf"\frac{{{whole}}}{{{other}}}",
+            rf"{whole / 100} \times 10^{{-{rng.randint(7, 34)}}}",
+            rf"\frac{{{whole}}}{{10^{{20}}}}",
+            rf"{whole}\sqrt{{3}}",
+        ]
+    )
+
+
+@pytest.mark.parametrize("check", [accuracy, mathematical])
+def test_a_right_answer_is_paid_and_no_mutation_of_it_is(check):
+    rng, wrongly = random.Random(0), []
+    for mutation in MUTATIONS * 10:
+        answer, mark = some_answer(rng), rng.choice(MARKS)
+        right, wrong = mark.format(answer), mark.format(mutation.format(answer))
+        wrongly += [f"refused {right}"] * (check(right, answer) != 1)
+        wrongly += [f"paid {wrong} for {answer}"] * (check(wrong, answer) != 0)
+    assert wrongly == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (r"1.6 \times 10^{-19}", r"1.6e-19|16 \cdot 10^{-20}|1.6 × 10⁻¹⁹", "4.8e-19|0|0.0|1.6"),
+        (r"2 \times 10^{-9} x", r"\frac{2x}{10^{9}}", r"3 \times 10^{-9} x|0"),
+        (r"(1, 2.5 \times 10^{-8})", r"(1, 0.000000025)", r"(1, 3.5 \times 10^{-8})|(1, 0)"),
+    ],
+)
+def test_tiny_numbers_are_told_apart(answer, right, wrong):
+    marks = {
+        reply: accuracy(rf"\boxed{{{reply}}}", answer) for reply in f"{right}|{wrong}".split("|")
+    }
+    assert marks == dict.fromkeys(right.split("|"), 1) | dict.fromkeys(wrong.split("|"), 0)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_json_is_compared_as_a_value(as_text):
+    value = {"city": "Oslo", "nights": 2, "paid": True, "note": "The answer is ```no```."}
+    answer, turned = json.dumps(value) if as_text else value, dict(reversed(value.items()))
+    spellings = [json.dumps(turned, indent=2), json.dumps(value | {"nights": 2.0})]
+    spellings += [f"Here:\n```json\n{spellings[0]}\n```", f"<think>Hm.</think>{spellings[0]}"]
+    assert [accuracy(text, answer) for text in spellings] == [1] * 4
+    others = [value | change for change in ({"paid": 1}, {"nights": "2"}, {"more": 0})]
+    assert [accuracy(text, answer) for text in (*map(json.dumps, others), "```no```")] == [0] * 4
+
+
+def test_a_stated_choice_counts_when_a_reason_comes_with_it():
+    reasoned = [
+        "The answer is {} because warm air rises.",
+        "The answer is {}, since A is about cold air.",
+        "Answer: ({}), as the land warms. So the answer is ({}).",
+        "{} because warm air rises.",
+        "{}) A sea breeze\n\nThe land warms faster than the water.",
+        "The land warms faster than the water.\n\n**{}**",
+    ]
+    assert [accuracy(reply.replace("{}", "C"), "C") for reply in reasoned] == [1] * 6
+    assert [accuracy(reply.replace("{}", "B"), "C") for reply in reasoned] == [0] * 6
+    hedged = ["C) Wind\nD) Rain", "C\n\nOr maybe B.", "The answer is C because of heat, or else B."]
+    assert [accuracy(reply, "C") for reply in hedged] == [0] * 3
+    assert accuracy("The answer is 6 because 2 + 3 = 5.", "5") == 0
+    assert accuracy("The answer is calm, because nothing moves.", "calm") == 1
+    assert accuracy("Answer: late because of rain", "late because of rain") == 1

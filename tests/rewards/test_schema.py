@@ -127,3 +127,49 @@ def test_an_edit_is_noticed_and_a_recipe_and_a_job_make_it_again():
     sent = pickling.loads(pickling.dumps(reward, "It", Dependencies([]), {}))
     for again in (sent, eval(origin(kit.Reward(reward), kit.Task())[0])):
         assert again('{"name": "Ann"}') == 0.5 and hashes(again) == hashes(reward)
+
+
+NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"name": "person", "strict": True, "schema": NAMED},
+        {"type": "json_schema", "json_schema": {"name": "person", "schema": NAMED}},
+        {"type": "function", "function": {"name": "add", "parameters": NAMED}},
+        {"name": "add", "input_schema": NAMED},
+        {"properties": NAMED["properties"], "required": ["name"]},
+    ],
+)
+def test_a_wrapped_or_untyped_schema_is_understood(schema):
+    assert [*map(json_schema(schema), ['{"name": "Ann"}', "42", '{"name": 3}'])] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "sketch",
+    [
+        {},
+        {"name": "string", "age": "integer"},
+        {"name": "Ann", "age": 31},
+        {"type": "object", "name": {"type": "string"}},
+        {"type": "object", "properties": {"home": {"city": "string"}}},
+    ],
+)
+def test_a_sketch_that_any_reply_would_fit_is_refused(sketch):
+    with pytest.raises(kit.KitError, match=r"is not a JSON Schema: .* as in"):
+        json_schema(sketch)
+
+
+@pytest.mark.parametrize(
+    ("rule", "fits", "misfit"),
+    [
+        ({"type": "string"}, '"Run ```ls``` <answer>now</answer> </think>"', "3"),
+        ({"type": "number", "multipleOf": 0.01}, "19.99", "19.995"),
+        ({"type": "string", "nullable": True}, "null", "3"),
+    ],
+)
+def test_every_valid_reply_is_paid(rule, fits, misfit):
+    reward = json_schema({"type": "object", "properties": {"x": rule}, "required": ["x"]})
+    assert (reward(f'{{"x": {fits}}}'), reward(f'{{"x": {misfit}}}')) == (1, 0)
+    assert reward(f'```json\n{{"x": {fits}}}\n```') == 1

@@ -195,3 +195,40 @@ def test_a_recipe_and_a_job_make_it_again(file, monkeypatch):
     file.rename(home / file.name)
     monkeypatch.chdir(home)
     assert pickling.loads(sent)(CHEAP, CHEAP) == 1
+
+
+def test_made_up_rows_tell_the_extremes_of_columns_and_filters_apart():
+    context = (
+        "CREATE TABLE people (id INT, city TEXT, age INT, pay INT);"
+        "CREATE TABLE pets (owner INT, size INT, cost INT)"
+    )
+    same, joined = sql_result(column="context"), "people JOIN pets ON pets.owner = people.id"
+    for extreme in ("MIN", "MAX"):
+        for reference, right, wrong in (
+            ("(age) FROM people", "(p.age) FROM people p", "(pay) FROM people"),
+            ("(age) FROM people WHERE city = 'Rome'", None, "(age) FROM people"),
+            (f"(size) FROM {joined}", "(size) FROM pets, people WHERE id = owner", None),
+            (f"(size) FROM {joined}", None, f"(cost) FROM {joined}"),
+        ):
+            for query, mark in ((right, 1), (wrong, 0)):
+                queries = (f"SELECT {extreme}{one}" for one in (query, reference))
+                assert query is None or same(*queries, context=context) == mark, query
+
+
+def test_json_each_reads_like_any_table_but_is_no_way_to_guess():
+    context = """CREATE TABLE pets (tags TEXT); INSERT INTO pets VALUES ('["a", "b"]');"""
+    same, query = sql_result(column="context"), "SELECT value FROM pets, json_each(tags)"
+    assert same(query.lower(), query, context=context) == 1
+    assert same("""SELECT value FROM json_each('["a", "b"]')""", query, context=context) == 0
+
+
+@pytest.mark.parametrize("ending", ["", ";", " LIMIT 2 -- two", " LIMIT 3 OFFSET 2", " LIMIT 3, 2"])
+def test_rows_that_tie_may_come_in_any_order(ending):
+    context = "CREATE TABLE t (name, age); INSERT INTO t VALUES "
+    context += "('a', 1), ('b', 2), ('c', 2), ('d', 2), ('e', 3)"
+
+    def mark(order):
+        query, reference = (f"SELECT name FROM t ORDER BY {by}{ending}" for by in (order, "age"))
+        return sql_result(column="context")(query, reference, context=context)
+
+    assert (mark("age, name DESC"), mark("age, name"), mark("age DESC")) == (1, 1, 0)
