@@ -51,6 +51,7 @@ _STATISTIC = re.compile(r"(.*/)?(std|min|max|mean|total)|chosen|rejected|margins
 def split_run(key: str) -> tuple[str, str]:
     """Split a W&B chart export's `RUN - METRIC`. Other keys have no run."""
     run, _, metric = key.strip().rpartition(" - ")
+    metric = re.sub(r"\s*/\s*", "/", metric)  # a notebook's table puts spaces around each slash
     return run, re.sub(r"^train/", "", metric, flags=re.IGNORECASE)
 
 

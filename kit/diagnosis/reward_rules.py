@@ -6,12 +6,13 @@ import numpy as np
 
 from kit.diagnosis import names
 from kit.diagnosis.findings import Finding, finding, rows_of
-from kit.diagnosis.history import History, Values
+from kit.diagnosis.history import History, Mask, Values
 from kit.diagnosis.progress import accuracy_name, outgrown, success
 from kit.diagnosis.smoothing import ends, mean, smooth, stretches, window_error
 from kit.diagnosis.trend import MIN_ROWS, trend
 
 PATIENCE = 25
+_FEWEST_LOST = 8  # rows
 _WHEN_TIED = {
     "solved": "Those problems are learnt, so they are too easy now. If it lasts, stop or move to "
     "harder ones (in the kit, raise `levels` unless all are in use).",
@@ -40,6 +41,7 @@ def reward_collapse(log: History) -> Finding | None:
     # It takes a clear fall to begin a collapse, but noise must not end one.
     spans = stretches(large & (drop > 3 * error), gap=window)
     spans = [span for span in spans if np.nanmax(drop[span]) > max(6 * error, 1e-9)]
+    spans = spans or _lost_for_good(reward, _comparable(log)[-1], large)
     if not spans:
         return None
     worst = rows_of(spans)[int(np.nanargmax(drop[rows_of(spans)]))]
@@ -58,6 +60,17 @@ def reward_collapse(log: History) -> Finding | None:
         lowest=float(level[worst]),
         peak_step=best,
     )
+
+
+def _lost_for_good(reward: Values, part: slice, large: Mask) -> list[slice]:
+    """Find a last stretch that lies below nearly all earlier rows. Wild swings can hide it."""
+    values = reward[part]
+    for rows in range(len(values) // 2, _FEWEST_LOST - 1, -max(len(values) // 100, 1)):
+        earlier, last = values[:-rows], values[-rows:]
+        below = np.mean(earlier > np.fmax.reduce(last)) >= 0.9
+        if below and large[-1] and len(earlier) >= 2 * _FEWEST_LOST:
+            return [slice(len(reward) - rows, len(reward))]
+    return []
 
 
 def _comparable(log: History) -> list[slice]:

@@ -208,3 +208,18 @@ def test_any_numbers_and_gaps_give_strict_json_without_a_warning(n, damage):
     with warnings.catch_warnings(action="error"):
         diagnosis = doctor(rows)
     assert json.loads(json.dumps(diagnosis.as_json(), allow_nan=False))["rows"] >= 1
+
+
+def test_a_run_that_swings_wildly_and_then_earns_nothing_has_collapsed():
+    swings = [0.2, 0.5, 0.8, 0.9, 0.7, 0.9, 0.3, 0.25, 0.5, 0.85, 0.95, 0.9, 0.35, 0.8, 0.9] * 2
+    rows = [{"step": n, "reward": r} for n, r in enumerate([*swings, *[0.02, 0, 0] * 3], 1)]
+    assert "reward_collapse" in [finding.code for finding in doctor(rows).findings]
+    assert "reward_collapse" not in [finding.code for finding in doctor(rows[:30]).findings]
+
+
+def test_spaces_around_the_slashes_of_a_heading_change_nothing():
+    def codes(key):
+        rows = [{"step": n, "reward": n / 60, key: 0.9} for n in range(60)]
+        return [finding.code for finding in doctor(rows).findings]
+
+    assert codes("completions / clipped_ratio") == codes("completions/clipped_ratio") != []
