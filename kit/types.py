@@ -7,7 +7,8 @@ import json
 import math
 import os
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -31,6 +32,10 @@ class KitError(Exception):
         return [f"{type(self).__name__}: {self}"]
 
 
+class Terminated(SystemExit):
+    """The process got SIGTERM. Unlike a user's own `sys.exit()`, this is no fault of their code."""
+
+
 class TooLong(KitError):
     """A prompt and its reply don't fit the model. `query` asked for them, if that is known."""
 
@@ -42,6 +47,17 @@ class TooLong(KitError):
 def seed_of(*parts: object) -> int:
     """Hash JSON values to a seed, so that neighbouring indices and splits share nothing."""
     return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8]) >> 1
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed `random` for a user's code, and put it back as it was afterwards."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def fingerprint_of(*parts: object) -> str:

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 from kit.cli.options import Backend, Json, Tools, given
-from kit.types import KitError, Query, Reply, with_system
+from kit.progress import Bar
+from kit.types import KitError, Query, TooLong, fingerprint_of, with_system
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
     from kit.tasks.data.new_rows import Prompt
+    from kit.tasks.data.replies_file import RepliesFile
     from kit.tools.toolbox import Toolbox
+
+_BATCH = 128  # rows that are answered between writes
 
 
 def ask(
@@ -46,9 +51,10 @@ def ask(
     """Ask a run's model a question, or add its reply to each row of a table."""
     from kit.evaluation.text import printable
     from kit.model.load import load_as_before
-    from kit.runs import stages
+    from kit.runs import stages, trust
     from kit.runs.folder import existing
     from kit.tasks.data import new_rows
+    from kit.tasks.data.replies_file import RepliesFile
     from kit.tasks.load import TOOL_OPTIONS
     from kit.tools.toolbox import Toolbox
 
@@ -59,60 +65,110 @@ def ask(
     if not chosen:
         raise KitError(f"{run} hasn't trained yet. Train it, or give --stage base.")
 
-    def replies_to(prompts: Sequence[Prompt | None]) -> list[str]:
+    options = task.source.options if task.source else {}
+    if not tool:
+        trust.require(opened.record, trust.loaded_by("", options))
+    options = options | given(tools=tool or None)
+
+    @contextmanager
+    def asking() -> Iterator[_Asker]:
         with redirect_stdout(sys.stderr):
             policy = load_as_before(opened, model, backend=backend)
             policy.follow(opened)
             policy.system = policy.system if system is None else system
             policy.max_new_tokens = max_new_tokens or policy.max_new_tokens
-            options = (task.source.options if task.source else {}) | given(tools=tool or None)
             tooling = {name: options[name] for name in TOOL_OPTIONS if name in options}
             toolbox = Toolbox(**tooling) if options.get("tools") else None
             with policy.stage(opened, chosen):
-                return _answer(policy, prompts, temperature, toolbox)
+                yield (asker := _Asker(policy, temperature, toolbox))
+            asker.report()
 
     if file and out:
         file, out = file.expanduser(), out.expanduser()
-        new_rows.check_destination(out, [file, Path(task.source.source if task.source else "")])
+        written = RepliesFile(out, [file, Path(task.source.source if task.source else "")])
         table, prompts = new_rows.read_prompts(task, file, prompt, header, sheet)
         for note in table.notes:
             print(note, file=sys.stderr)
-        column = new_rows.write_replies(out, table.rows, replies_to(prompts))
+        weights = (opened.record.id, stages.identity(opened.path, chosen))
+        how = (weights, options, system, max_new_tokens, temperature)
+        done = written.begin(table.rows, fingerprint_of(how, str(table.rows), str(prompts)))
+        with asking() as asker:
+            asker.fill(written, prompts, done)
+        column = written.column
         result = {"out": str(out), "rows": len(prompts), "column": column}
         said = f"Wrote {len(prompts):,} row(s) to {out}, with the replies in the column `{column}`."
     else:
-        (said,) = replies_to([new_rows.question_prompt(task, str(question))])
+        with asking() as asker:
+            (said,) = asker.answer({1: new_rows.question_prompt(task, str(question))}).values()
+            if asker.skipped:
+                raise asker.skipped[1]
         result = {"reply": said}
     print(json.dumps(result) if as_json else printable(said))
 
 
-def _answer(
-    policy: LoraPolicy,
-    prompts: Sequence[Prompt | None],
-    temperature: float,
-    toolbox: Toolbox | None,
-) -> list[str]:
-    """Answer each prompt. One that is missing or too long gets an empty reply, if others fit."""
-    fitting, skipped = {}, {}
-    for number, prompt in enumerate(prompts, 1):
+@dataclass
+class _Asker:
+    """Answers numbered prompts. One that is missing or too long gets an empty reply."""
+
+    policy: LoraPolicy
+    temperature: float
+    toolbox: Toolbox | None
+    skipped: dict[int, KitError] = field(default_factory=dict)
+    truncated: list[bool] = field(default_factory=list)
+
+    def fill(self, written: RepliesFile, prompts: Sequence[Prompt | KitError], done: int) -> None:
+        """Write the replies to the rows after the first `done`, unless none can be answered."""
+        if done:
+            print(f"Resuming after row {done:,} of {len(prompts):,}.")
+        waiting: list[str] = []
+        for start in Bar(range(done, len(prompts), _BATCH), desc="Rows", unit="batch", delay=3):
+            batch = dict(enumerate(prompts[start : start + _BATCH], start + 1))
+            waiting += self.answer(batch).values()
+            if done or self.truncated:
+                written.add(waiting)
+                waiting = []
+        if waiting:
+            raise self.skipped[1]
+
+    def answer(self, prompts: Mapping[int, Prompt | KitError]) -> dict[int, str]:
+        usable = []
+        for number, prompt in prompts.items():
+            try:
+                usable.append((number, self._checked(prompt)))
+            except KitError as error:
+                self.skipped[number] = error
+        return dict.fromkeys(prompts, "") | self._replies(usable)
+
+    def _checked(self, prompt: Prompt | KitError) -> Prompt:
+        if isinstance(prompt, KitError):
+            raise prompt
+        policy = self.policy
+        messages = with_system(prompt, policy.system, policy.example_turns)
+        query = Query(self.toolbox.offered_in(messages) if self.toolbox else messages)
+        policy.check_length(policy.chat.prompt(query), policy.max_new_tokens)
+        return prompt
+
+    def _replies(self, prompts: Sequence[tuple[int, Prompt]]) -> dict[int, str]:
+        """A tool's result can make a row too long at any turn, so halve a batch to find it."""
+        numbers, texts = [n for n, _ in prompts], [prompt for _, prompt in prompts]
         try:
-            if prompt is None:
-                raise KitError("The prompt is empty.")
-            query = Query(with_system(prompt, policy.system, policy.example_turns))
-            policy.check_length(policy.chat.prompt(query), policy.max_new_tokens)
-            fitting[number] = prompt
-        except KitError as error:
-            skipped[number] = error
-    if not fitting:
-        raise skipped[1]
-    if skipped:
-        first = min(skipped)
-        print(f"{len(skipped):,} row(s) get no reply. The first is row {first}: {skipped[first]}")
-    drawn = policy.answer(list(fitting.values()), temperature=temperature, toolbox=toolbox)
-    if cut := sum(reply.truncated for reply in drawn):
-        print(
-            f"The limit of {policy.max_new_tokens} tokens cut off {cut:,} of {len(drawn):,} "
-            "replies. --max-new-tokens raises it."
-        )
-    replies = dict(zip(fitting, drawn, strict=True))
-    return [replies.get(number, Reply("")).text for number in range(1, len(prompts) + 1)]
+            drawn = self.policy.answer(texts, temperature=self.temperature, toolbox=self.toolbox)
+        except TooLong as error:
+            if half := len(prompts) // 2:
+                return self._replies(prompts[:half]) | self._replies(prompts[half:])
+            self.skipped[numbers[0]] = error
+            return {}
+        self.truncated += [reply.truncated for reply in drawn]
+        return {number: reply.text for number, reply in zip(numbers, drawn, strict=True)}
+
+    def report(self) -> None:
+        if skipped := self.skipped:
+            first = min(skipped)
+            print(
+                f"{len(skipped):,} row(s) get no reply. The first is row {first}: {skipped[first]}"
+            )
+        if cut := sum(self.truncated):
+            print(
+                f"The limit of {self.policy.max_new_tokens} tokens cut off {cut:,} of "
+                f"{len(self.truncated):,} replies. --max-new-tokens raises it."
+            )

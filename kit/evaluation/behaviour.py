@@ -8,7 +8,6 @@ that varies with no edit, such as a random score or a counter, becomes None and 
 from __future__ import annotations
 
 import json
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -19,7 +18,7 @@ from kit.runs.changes import differing
 from kit.runs.record import Behaviour, Probe, Traits
 from kit.tasks.mixture import parts_of
 from kit.tasks.tools import ToolTask
-from kit.types import Episode, Reply, Reward, Sampling, Scripted, Task, Turn, fingerprint_of
+from kit.types import Episode, Reply, Reward, Sampling, Scripted, Task, Turn, fingerprint_of, seeded
 
 MOST_PROBES = 20
 _REPEATS = 3
@@ -103,13 +102,8 @@ def _first_probes(task: Task) -> list[Probe]:
 @contextmanager
 def _seeded_and_silent() -> Iterator[None]:
     """Run the user's code with `random` seeded. Its errors are left for training to report."""
-    state = random.getstate()
-    random.seed(0)
-    try:
-        with suppress(Exception):
-            yield
-    finally:
-        random.setstate(state)
+    with seeded(0), suppress(Exception):
+        yield
 
 
 def _observe_once(task: Task, rewards: Sequence[Reward], earlier: Behaviour) -> Behaviour:

@@ -30,6 +30,7 @@ from kit.types import (
     Task,
     fingerprint_of,
     seed_of,
+    seeded,
 )
 
 _SIDE_BY_SIDE = 64
@@ -135,7 +136,8 @@ def _play(
     repeated = [problem for problem in problems for _ in range(copies)]
     chooser, finished = choose if n > copies else None, partial(progress.finished, 1 / copies)
     played = play(policy, task, repeated, sampling, seed, chooser, n // copies, finished)
-    marks = rubric.grade(played, in_full)
+    with seeded(seed):
+        marks = rubric.grade(played, in_full)
     paid = [m.total for m in marks] if copies == 1 or rubric.replaces else rubric.paid(played)
     results = []
     for start in range(0, len(played), copies):

@@ -10,6 +10,7 @@ from pathlib import Path
 from kit.rewards.scoring import RewardError
 from kit.rewards.source import load_reward
 from kit.rubric import Rubric
+from kit.runs import trust
 from kit.runs.folder import Run
 from kit.types import Reward, Task
 
@@ -34,6 +35,11 @@ def naming(run: Run, task: Task, rewards: Sequence[Reward]) -> Iterator[None]:
         raise
 
 
+def _can_load(run: Run, source: str) -> bool:
+    is_there = Path(source.rpartition(":")[0]).expanduser().is_file()
+    return is_there and trust.was_named(run.record, source)
+
+
 def recorded_rewards(run: Run, task: Task | None = None) -> Sequence[Reward] | None:
     """Return the rewards last given for a run in this process, to `load_task`, or with --reward."""
     if rewards := _given.get(_key(run)):
@@ -41,7 +47,7 @@ def recorded_rewards(run: Run, task: Task | None = None) -> Sequence[Reward] | N
     if task and task.replaced_rewards is not None:
         return task.rewards
     saved = run.record.rewards
-    if saved and all(Path(r.source.rpartition(":")[0]).expanduser().is_file() for r in saved):
+    if saved and all(_can_load(run, reward.source) for reward in saved):
         return [
             replace(load_reward(r.source), name=r.name, weight=r.weight, success=r.success)
             for r in saved

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kit.config import Config
+from kit.config import Config, configure
 from kit.evaluation import behaviour
 from kit.lifecycle.describe import describe
 from kit.lifecycle.lengths import check_prompts
 from kit.lifecycle.planning import settle
-from kit.runs import drive, record, stages
+from kit.runs import drive, record, stages, trust
 from kit.runs.folder import Run, locked, register
 from kit.runs.record import Probe, TeacherRecord
 from kit.tasks import leaks
@@ -123,8 +123,10 @@ def hold(
         if drive.holds(run.path) and not drive.holds(Path(policy.loaded.name)):
             _when_over(stack, last, drive.flush)
         stack.enter_context(locked(run))
+        _drop_unasked_uploads(run)
         if run.config.mirror:
             held.push = _restore_mirror(stack, run, last)
+            _drop_unasked_uploads(run)
         run.follow_plan()
         if not task.exploration:
             run.given["exploration"] = "off"
@@ -141,6 +143,14 @@ def hold(
         _held[run] = held
         stack.callback(_held.pop, run)
         yield held
+
+
+def _drop_unasked_uploads(run: Run) -> None:
+    if off := trust.unasked_uploads(run.record, run.given):
+        had = ", ".join(trust.uploads(run.record.config)[key] for key in off)
+        print(f"The run has {had}, which you haven't given on this machine, so that is now off.")
+        run.given |= off
+        run.config = configure(run.config, **off)
 
 
 def _when_over(stack: ExitStack, last: bool, wait: Callable[[], object]) -> None:
@@ -170,6 +180,10 @@ def _register(held: Held, teachers: Sequence[Any] | None, trains: bool) -> None:
     held.policy.save_start(run)
 
     now = run.record
+    named = [*trust.uploads(run.config).values(), *(reward.source for reward in held.rewards)]
+    trust.note(
+        now, filter(None, [*named, *(trust.loaded_by(**task.source) if task.source else ())])
+    )
     if now.id == saved.id and stages.latest(run.path):
         was, precision = saved.environment.precision, now.environment.precision
         if was not in ("", precision):

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from kit.runs import trust
 from kit.runs.folder import Run
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.load import DEFAULT_TASK, load_task, reload_task
@@ -16,6 +17,8 @@ def task_for(run: Run, name: str | None = None, **options: Any) -> Task:
     """Load a run's task with the options that it had, or else the other task that is named."""
     saved = run.record.task.source
     if saved and (name in (None, saved.source) or _has_moved(saved.source, str(name))):
+        unnamed = {key: value for key, value in saved.options.items() if key not in options}
+        trust.require(run.record, trust.loaded_by("" if name else saved.source, unnamed))
         options = saved.options | options
         task = reload_task({"source": saved.source, "options": options}, name)
         # A run from before label columns were recognised goes on without one, as it began.

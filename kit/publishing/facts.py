@@ -178,7 +178,7 @@ def facts_of(run: Run) -> Facts:
     scale = scale_of(policies)
     scores = [list(map(float, policies[name].scores)) for name in stages] or [[]]
     # Loading a task that has tools would import the user's files.
-    is_built_in = source and source.source in BUILT_IN and not record.task.tools
+    is_built_in = source and source.source in BUILT_IN and not source.options.get("tools")
     rows = [row for row in run.metrics() if row.get("stage") == "grpo"]
     steps = max((row["step"] for row in rows), default=0)
     diagnosis = doctor(run.path) if rows else None

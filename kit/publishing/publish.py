@@ -23,6 +23,7 @@ from kit.publishing.space.live import LIVE_METADATA, live_files
 from kit.publishing.space.static import space_files, space_metadata
 from kit.publishing.space.write_up import pictures_of
 from kit.publishing.targets import MANIFEST, README, Files, Manifest, Repo
+from kit.runs import trust
 from kit.runs.files import saving
 from kit.runs.folder import Run, existing
 from kit.secrets import hub_token
@@ -146,6 +147,7 @@ def _task_of(run: Run) -> Task | None:
     why = "The run's task was made in code. Pass it as task=, or name it with --task."
     if source := run.record.task.source:
         try:
+            trust.require(run.record, trust.loaded_by(source.source, source.options))
             return reload_task(source.model_dump())
         except KitError as error:
             why = str(error)

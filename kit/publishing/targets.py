@@ -85,6 +85,11 @@ def write(files: Files, folder: Path, old: Manifest | None = None) -> None:
                     shutil.copyfile(content, staged[name])
                 else:
                     staged[name].write_bytes(content)
+            if MANIFEST in files and not (folder / MANIFEST).exists():
+                # Claim a new folder, so that the next publish knows it if this one is killed.
+                claim = Path(staging, MANIFEST)
+                claim.write_text(Manifest(files=list(files)).model_dump_json())
+                claim.replace(folder / MANIFEST)
             for name, path in staged.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(folder / name)

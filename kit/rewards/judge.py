@@ -9,13 +9,13 @@ import sqlite3
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kit.rewards.extract import as_text
+from kit.rewards.threads import each
 from kit.types import KitError, Policy, Query, Sampling
 
 if TYPE_CHECKING:
@@ -194,8 +194,8 @@ class Judge:
             timeout=self._timeout,
             max_retries=self._retries,
         )
-        with client, ThreadPoolExecutor(self._concurrency) as pool:
-            judgements = list(pool.map(partial(self._ask, client), questions))
+        with client:
+            judgements = each(partial(self._ask, client), questions, self._concurrency)
         self._answered = any(
             isinstance(one, float) or one.startswith((_UNREADABLE, _UNFINISHED))
             for one in judgements

@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import threading
+from typing import Any
 
 MAX_FORMULA_CHARS = 300
 # Processor time, so that a busy machine doesn't turn a right answer into a wrong one.
@@ -88,7 +89,7 @@ def _serve() -> None:
 
     from math_verify import LatexExtractionConfig, parse, verify
 
-    def read(formula: str) -> object:
+    def read(formula: str) -> Any:
         config = [LatexExtractionConfig()]
         return parse(f"${formula}$", config, extraction_mode="first_match", parsing_timeout=None)
 

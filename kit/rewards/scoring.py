@@ -13,9 +13,9 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from multiprocessing.pool import ThreadPool
+from typing import Any
 
 from kit.rewards.calling import (
     RewardError,
@@ -26,11 +26,10 @@ from kit.rewards.calling import (
     signature_of,
 )
 from kit.rewards.hashes import judges_of
-from kit.types import KitError, Reward, Sample, as_reward
+from kit.rewards.threads import each
+from kit.types import KitError, Reward, Sample, Terminated, as_reward
 
 __all__ = ["RewardError", "Scores", "as_rewards", "score"]
-
-T = TypeVar("T")
 
 _LARGEST = 1e50  # the square of a weighted score must still be a number
 
@@ -103,23 +102,6 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(count, thread_name_prefix="kit-reward")
-    try:
-        yield pool
-    finally:  # after an error or the stop button, the calls that haven't begun are dropped
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _each(function: Callable[[Any], T], items: Sequence[Any], concurrency: int) -> list[T]:
-    """Map in order. With a concurrency of 1, that stays on the caller's thread."""
-    if concurrency == 1:
-        return [function(item) for item in items]
-    with _threads(concurrency) as pool:
-        return list(pool.map(function, items))
-
-
 def _raised(reward: Reward, error: BaseException, where: str) -> RewardError:
     if isinstance(error, RewardError):
         return RewardError(f"{error}\n{where}")
@@ -142,10 +124,12 @@ def _call(reward: Reward, calls: Sequence[tuple[Mapping[str, Any], str]]) -> lis
         try:
             result = reward.function(**arguments)
             return list(result) if isinstance(result, Iterator) else result
+        except Terminated:
+            raise
         except (Exception, SystemExit) as error:
             raise _raised(reward, error, where) from error
 
-    results = _each(start, calls, reward.concurrency)
+    results = each(start, calls, reward.concurrency)
     if not any(map(inspect.isawaitable, results)):
         return results
 
@@ -242,7 +226,7 @@ def _score_one(
         size, alone = math.ceil(len(samples) / reward.concurrency), replace(reward, concurrency=1)
         parts = [samples[start : start + size] for start in range(0, len(samples), size)]
         score_part = functools.partial(_score_batch, alone, signature, trainer=trainer)
-        values = [value for part in _each(score_part, parts, reward.concurrency) for value in part]
+        values = [value for part in each(score_part, parts, reward.concurrency) for value in part]
     else:
         arguments = plain_arguments(reward, signature, samples)
         values = _call(reward, list(zip(arguments, map(describe, samples), strict=True)))
@@ -259,11 +243,14 @@ def score(
     named = as_rewards(rewards)
     failed_before = {reward.name: _failures(reward) for reward in named}
     score_with = functools.partial(_score_one, samples=samples, trainer=trainer_kwargs)
-    with _threads(len(named)) as pool:
-        begun = {r.name: pool.submit(score_with, r) for r in named if r.concurrency > 1}
+    slow = [reward for reward in named if reward.concurrency > 1]
+    with contextlib.ExitStack() as stack:
+        begun = {
+            r.name: stack.enter_context(ThreadPool(1)).apply_async(score_with, [r]) for r in slow
+        }
         others = {r.name: score_with(r) for r in named if r.name not in begun}
         components = {
-            r.name: begun[r.name].result() if r.name in begun else others[r.name] for r in named
+            r.name: begun[r.name].get() if r.name in begun else others[r.name] for r in named
         }
     failed_now = {reward.name: _failures(reward) - failed_before[reward.name] for reward in named}
     failures = {name: new.most_common(1)[0][0] for name, new in failed_now.items() if new}

@@ -69,7 +69,7 @@ def validator_of(text: str) -> tuple[Any, Any]:
             "Copy that part into its `$defs`."
         ) from None
     rules = {"multipleOf": _multiple_of, "type": _or_null(kind.VALIDATORS["type"])}
-    exact = validators.extend(kind, rules)  # type: ignore[no-untyped-call]
+    exact = validators.extend(kind, rules)
     return exact(schema, registry=registry, format_checker=FormatChecker(_FORMATS)), resolver
 
 

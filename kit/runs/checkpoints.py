@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,17 +40,27 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def _write_in_place(folder: Path, files: Mapping[str, bytes]) -> None:
-    remove(folder)
-    listing = {
+    # The marker goes first. Files that it doesn't list are the user's, and stay.
+    ours = [MARKER, *(listing(folder) or ()), *files]
+    _delete(folder, ours)
+    sizes = {
         name: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
         for name, data in files.items()
     }
     try:
-        for name, data in {**files, MARKER: json.dumps({"files": listing}).encode()}.items():
+        for name, data in {**files, MARKER: json.dumps({"files": sizes}).encode()}.items():
             write_bytes(folder / name, data)
     except KitError:
-        remove(folder)  # give the space back
+        _delete(folder, ours)  # give the space back
         raise
+
+
+def _delete(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if Path(name).name == name:  # a marker from someone else could name any path
+            delete(folder / name)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def read(folder: Path) -> dict[str, bytes]:

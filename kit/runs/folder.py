@@ -20,11 +20,13 @@ from kit.runs.record import Change, RunRecord
 from kit.runs.stopping import reason_to_stop
 from kit.types import KitError
 
-# What a restart sets aside. run.json comes last, so that a restart that is cut short is redone.
-_OWN_FILES = (
-    *("checkpoints", "adapter", "episodes", "space", "model", "merged", "gguf"),
-    *("metrics.jsonl", "samples.jsonl", "eval*.json", "trained.json", "Blog.md", record.FILE),
+# What training and evaluation write.
+_WRITTEN = (
+    *("checkpoints", "adapter", "episodes", "metrics.jsonl", "samples.jsonl"),
+    *("eval.json", "eval-*.json", "trained.json"),
 )
+# What a restart sets aside. run.json comes last, so that a restart that is cut short is redone.
+_OWN_FILES = (*_WRITTEN, "space", "model", "merged", "gguf", "Blog.md", record.FILE)
 
 
 class Run:
@@ -154,6 +156,11 @@ def locked(run: Run) -> Iterator[None]:
 
 def register(run: Run, **parts: Any) -> None:
     """Record the parts that a stage is about to use, unless that mixes two experiments unasked."""
+    if not run.started and (theirs := [path for x in _WRITTEN for path in run.path.glob(x)]):
+        raise KitError(
+            f"{run.path} holds no run, but it has {theirs[0].name}, which a run would replace. "
+            f"Give the run a folder of its own, such as {run.path / 'run'}."
+        )
     saved, parts = run.record, parts | {"config": run.config}
     parts["plan"] = saved.plan if saved.config.schedule == run.config.schedule else None
     new, done = saved.model_copy(update=parts), stages.steps_taken(run.path)

@@ -18,7 +18,7 @@ from kit.rewards.scoring import event_loop
 from kit.rewards.source import load_object
 from kit.secrets import redact
 from kit.tools.schemas import arguments_of, schema_of
-from kit.types import KitError, Message
+from kit.types import KitError, Message, Terminated
 
 Tools = Iterable[Callable[..., Any] | str]
 
@@ -73,6 +73,8 @@ class Toolbox:
         for call in calls:
             try:
                 text = self._run(**call["function"])
+            except Terminated:
+                raise
             except (Exception, SystemExit, _Late) as error:
                 text, failed = f"Error: {redact(self._explained(error))}", failed + 1
             results.append(_result(call, text if len(text) <= room else f"{text[:room]} [cut]"))

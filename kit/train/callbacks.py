@@ -75,9 +75,10 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
         self.source = ranks.on_first(lambda: _resume_point(run, stage))
         self.progress = Progress.read(self.source) if self.source else Progress()
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
-        self.signals = Signals()
+        self.signals = Signals(self.save_finished)
         self.updating = False  # whether the optimizer is part of the way through a step
         self.trainer: Any = None
+        self.logging: Logging
         if self.source:
             adapter.assign(policy.model, adapter.read(self.source))
 
@@ -120,6 +121,15 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
         special = is_last or step == self.progress.best_step
         if step > self.saved_step and (on_count or on_clock or special):
             self.save()
+            with self.signals.released():  # this calls the rewards, which may hang
+                self.on_save()
+
+    def save_finished(self) -> None:
+        """Save the last finished step, when training is cut short. No user's code is called."""
+        on_record = not self.updating and self.logging.row.get("step") == self.progress.step
+        if on_record and self.progress.step > self.saved_step:
+            with suppress(KitError):  # a full disk mustn't hide what stopped the run
+                self.save()
 
     def save(self) -> None:
         model, step = self.policy.model, self.progress.step
@@ -135,7 +145,6 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
         keep = self.run.config.keep_checkpoints
         checkpoints.prune(self.run.path, keep, self.progress.best_step, self.stage)
         self.saved_step, self.saved_at = step, time.monotonic()
-        self.on_save()
 
 
 class Logging(TrainerCallback):  # type: ignore[misc]
@@ -199,7 +208,8 @@ class Logging(TrainerCallback):  # type: ignore[misc]
 
 def train(trainer: Any, logging: Logging, checkpointing: Checkpointing, *others: Any) -> None:
     """Run a trainer from its checkpoint. Whatever stops it, the finished steps are saved."""
-    checkpointing.trainer, progress = trainer, checkpointing.progress
+    checkpointing.trainer, checkpointing.logging = trainer, logging
+    progress = checkpointing.progress
     for callback in (logging, checkpointing, *others):
         trainer.add_callback(callback)
     label, total = _LABELS[logging.stage], trainer.args.max_steps
@@ -212,10 +222,7 @@ def train(trainer: Any, logging: Logging, checkpointing: Checkpointing, *others:
                 trainer.train()
         except BaseException as error:
             checkpointing.signals.hold()
-            on_record = not checkpointing.updating and logging.row.get("step") == progress.step
-            if on_record and progress.step > checkpointing.saved_step:
-                with suppress(KitError):  # a full disk mustn't hide what stopped the run
-                    checkpointing.save()
+            checkpointing.save_finished()
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 print(f"{label} is saved up to step {checkpointing.saved_step}.")
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from itertools import count
 
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
@@ -30,4 +31,8 @@ def save_result(policy: LoraPolicy, task: Task, run: Run, step: int, last_step: 
     files = policy.files(prompt)
     files["probe.json"] = json.dumps(_probe(policy, task, run, Query(prompt))).encode()
     files[checkpoints.STATE] = json.dumps({"step": step, "last_step": last_step}).encode()
-    checkpoints.write(run.path / "adapter", files)
+    folder = run.path / "adapter"
+    if checkpoints.listing(folder) is None and any((folder / name).exists() for name in files):
+        aside = next(path for n in count(1) if not (path := run.path / f"adapter-old{n}").exists())
+        print(f"{folder} wasn't a result of this run, so it is now {folder.rename(aside)}.")
+    checkpoints.write(folder, files)

@@ -43,9 +43,9 @@ def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path
     # The model isn't among the fixtures, and one built here needn't match it to the byte.
     update(run, model=run.info["model"] | {"name": str(tmp_path / "gone"), "fingerprint": ""})
     before, evaluated, name = run.metrics(), run.evaluations()["policies"], run.path.name
-    assert "Give its new place with --model" in command("train", "--out", run.path)[0]
-    arguments = f"{RUNS[name]} --out {run.path} --steps 3 --model {tiny_model}"
-    code, output = command("train", *arguments.split())
+    arguments = f"{RUNS[name]} --out {run.path}".split()
+    assert "Give its new place with --model" in command("train", *arguments)[0]
+    code, output = command("train", *arguments, "--steps", 3, "--model", tiny_model)
     assert code == 0 and "after step 2 of 3" in output
     assert run.metrics()[:-1] == before and run.record.changes == []
     if folder in ("format-1/data", "format-2/data"):  # scored by accuracy, whatever it trained on

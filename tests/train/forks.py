@@ -46,12 +46,12 @@ def train(model, folder, slow_saves=False, environment=(), **settings):
     api.train(task, run, rewards=rewards, model=str(model), backend="transformers", lora_rank=4)
 
 
-def start(*arguments, **settings):
+def start(*arguments, target=train, **settings):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["kit.train.grpo", "kit.api", "transformers.models.llama.modeling_llama"]
     )
-    process = context.Process(target=train, args=arguments, kwargs=settings, daemon=True)
+    process = context.Process(target=target, args=arguments, kwargs=settings, daemon=True)
     process.start()
     return process
 

@@ -1,28 +1,19 @@
-"""Prompt new rows as a run's training rows were, and write them out again with their replies."""
+"""Prompt new rows as a run's training rows were."""
 
 from __future__ import annotations
 
-import csv
-import io
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from kit.runs.files import saving, spare_of, write_bytes
 from kit.runs.record import TaskRecord
 from kit.tasks.data.columns import fields_of, find, named
 from kit.tasks.data.records import ColumnMap, build_record, map_columns
 from kit.tasks.data.tables import Table, read_table
-from kit.tasks.data.values import Record, cell_text
+from kit.tasks.data.values import Record
 from kit.types import KitError, Message
 
 Prompt = str | list[Message]
-
-_SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?\d[\d.,]*([eE][-+]?\d+)?%?")
 
 
 def _trained_on(task: TaskRecord) -> ColumnMap | None:
@@ -83,8 +74,8 @@ def columns_of(rows: Sequence[Record]) -> list[str]:
 
 def read_prompts(
     task: TaskRecord, file: Path, prompt: str | None, header: bool | None, sheet: str | None
-) -> tuple[Table, list[Prompt | None]]:
-    """Read a file, and make each row's prompt. It is None where the row's cells are empty."""
+) -> tuple[Table, list[Prompt | KitError]]:
+    """Read a file, and make each row's prompt, or the error that says why it has none."""
     if not file.is_file():
         raise KitError(f"There is no file {file} in {Path.cwd()}.")
     trained = _trained_on(task)
@@ -94,47 +85,12 @@ def read_prompts(
     if not table.rows:
         raise KitError(f"{table.name} has no rows. Give each question a row, below the header.")
     column_map = _column_map(table, trained, prompt)
-    records = (
-        build_record(row, column_map, f"{table.name}, row {number},")
-        for number, row in enumerate(table.rows, 1)
-    )
-    return table, [record["prompt"] if record else None for record in records]
 
+    def prompt_of(row: Record) -> Prompt | KitError:
+        try:
+            record = build_record(row, column_map, "It")
+        except KitError as error:
+            return error
+        return record["prompt"] if record else KitError("The prompt is empty.")
 
-def check_destination(out: Path, inputs: Sequence[Path]) -> None:
-    """Refuse, before any work is done, a file that can't be written or must not be replaced."""
-    if out.suffix.lower() not in _SEPARATORS:
-        raise KitError(f"Can't write {out.name}. Give --out a name that ends in .csv or .tsv.")
-    if not out.parent.is_dir():
-        raise KitError(f"There is no folder {out.parent}. Make it, or give another --out.")
-    if out.exists():
-        if any(path.is_file() and out.samefile(path) for path in inputs):
-            raise KitError(f"{out} holds your own rows, and is never written. Give another --out.")
-        with out.open("rb") as file:
-            header = file.readline()
-        if header and not re.search(rb"[,\t]reply(_\d+)?\s*$", header):
-            raise KitError(f"{out} exists, and isn't a file of replies. Give another --out.")
-    write_bytes(spare_of(out), b"")
-    spare_of(out).unlink()
-
-
-def _as_text(value: Any) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    text = cell_text(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def write_replies(out: Path, rows: Sequence[Record], replies: Sequence[str]) -> str:
-    """Write the rows with their replies in a new last column, and return that column's name."""
-    columns = columns_of(rows)
-    names = ("reply", *(f"reply_{number}" for number in range(2, len(columns) + 2)))
-    added = next(name for name in names if not named(columns, [name]))
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter=_SEPARATORS[out.suffix.lower()])
-    writer.writerow([*map(_as_text, columns), added])
-    for row, reply in zip(rows, replies, strict=True):
-        writer.writerow(map(_as_text, [*map(row.get, columns), reply]))
-    write_bytes(spare_of(out), text.getvalue().encode(errors="replace"))
-    with saving(out):
-        spare_of(out).replace(out)
-    return added
+    return table, list(map(prompt_of, table.rows))
