@@ -42,6 +42,9 @@ def publish(
     reward_code: Annotated[
         bool, typer.Option("--reward-code", help="Put the rewards that you wrote in the recipe.")
     ] = False,
+    rows: Annotated[
+        bool, typer.Option("--rows", help="Show some held-out rows of your own data in the Space.")
+    ] = False,
 ) -> None:
     """Build a run's Space or model, and upload it if --repo names a place."""
     from kit.hub import auth
@@ -60,4 +63,5 @@ def publish(
         options |= {"merged": merged, "gguf": gguf, "quantization": quantization}
         print(publish_model(run, repo, **options))
     else:
-        print(publish(run, repo, live=live, browser=browser, reward_code=reward_code, **options))
+        options |= {"live": live, "browser": browser, "reward_code": reward_code, "rows": rows}
+        print(publish(run, repo, **options))

@@ -25,6 +25,7 @@ from kit.runs.folder import Run
 from kit.runs.record import RunRecord, TaskSource
 from kit.runs.stages import reached
 from kit.secrets import redact
+from kit.tasks.data.tables import FORMATS
 from kit.tasks.load import BUILT_IN, reload_task
 from kit.types import Task
 
@@ -108,6 +109,16 @@ class Facts:
     @property
     def max_new_tokens(self) -> int:
         return self.record.config.max_new_tokens or self.record.task.max_new_tokens or 256
+
+    @property
+    def shows_own_rows(self) -> bool:
+        """Whether the episodes are rows of the user's data, and not generated problems."""
+        source = self.record.task.source
+        if not self.episodes or (source and source.source in BUILT_IN):
+            return False
+        asked = (e.get("question") or e.get("answer") for e in self.last_episodes)
+        is_table = source and PurePath(source.source).suffix.lower() in FORMATS
+        return bool(self.record.task.columns or is_table or any(asked))
 
     @property
     def last_episodes(self) -> list[dict[str, Any]]:

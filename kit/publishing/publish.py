@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,7 @@ def publish(
     live: bool = False,
     folder: str | os.PathLike[str] | None = None,
     reward_code: bool = False,
+    rows: bool = False,
     browser: bool = False,
     task: Task | None = None,
 ) -> Published:
@@ -68,7 +69,8 @@ def publish(
 
     The Space is a static page, or with `live` a Gradio app that runs the adapter. A new repo is
     private unless `private` is False; an existing one changes only if `private` is given. With
-    `reward_code`, the recipe that repeats the run includes the rewards that you wrote.
+    `reward_code`, the recipe that repeats the run includes the rewards that you wrote. With
+    `rows`, the Space shows some held-out rows of your own data, and the model's replies to them.
 
     With `browser`, the static page holds the model, and visitors ask it questions in their own
     browsers. It is scored on the run's task. Pass `task` if the run can't load it again.
@@ -76,7 +78,10 @@ def publish(
     if live and browser:
         raise KitError("A live Space runs the model itself. Choose live=True or browser=True.")
     run = existing(run)
-    facts = facts_of(run)
+    facts = whole = facts_of(run)
+    if whole.shows_own_rows and not rows:
+        facts = replace(whole, episodes={})
+        print("Your rows are left out. To show some held-out ones, pass rows=True (--rows).")
     if not (facts.steps or facts.results):
         raise KitError(f"{run.path} has no GRPO step and no evaluation to show. Train it first.")
     sdk = "gradio" if live else "static"
@@ -88,7 +93,9 @@ def publish(
     public_repo = place.repo.id if place.repo and not place.repo.private else None
     metadata = space_metadata(facts) | (LIVE_METADATA if live else {})
     with targets.scratch_folder() as scratch:
-        asking = browser_part(run, facts, task or _task_of(run), scratch) if browser else None
+        asking = None
+        if browser:
+            asking = browser_part(run, whole, task or _task_of(run), scratch, bool(facts.episodes))
         with waiting("Building the page", seconds=5):
             files: Files = space_files(
                 run, facts, recipe, blog.body, pictures, public_repo, scratch, browser=asking
@@ -98,7 +105,7 @@ def publish(
         if live:
             files = {**files, **live_files(run, facts, export(run, facts, scratch, False)[0])}
         place.build(files, render("space.md"), metadata, blog.fingerprint)
-    if not (live or browser) and {len(e["turns"]) for e in facts.last_episodes} == {1}:
+    if not (live or browser) and {len(e["turns"]) for e in whole.last_episodes} == {1}:
         print("To let visitors ask the model in their browsers, pass browser=True (--browser).")
     shown = {"space": True, "live": live, "gguf": FILE in files, "reward_code": reward_code}
     return place.upload(facts, asking.scores if asking else None, **shown)

@@ -72,7 +72,9 @@ def run(trained, tmp_path):
 
 @pytest.fixture(scope="module")
 def space(trained, tmp_path_factory):
-    return kit.publish(trained, browser=True, folder=tmp_path_factory.mktemp("space")).folder
+    return kit.publish(
+        trained, browser=True, rows=True, folder=tmp_path_factory.mktemp("space")
+    ).folder
 
 
 @pytest.mark.parametrize("by_llama_cpp", [True, False])
@@ -114,25 +116,25 @@ def test_a_run_without_its_task_is_exported_unscored(run, monkeypatch, capsys):
         cli.main()
     assert not ended.value.code and "task=" in capsys.readouterr().out
     assert "wasn't scored" in (run.path / "gguf/README.md").read_text()
-    published = kit.publish(run, browser=True)
+    published = kit.publish(run, browser=True, rows=True)
     assert ">Subject</label>" in (published.folder / "index.html").read_text()
     assert published.scores is None
     update(run, task={**run.info["task"], "columns": {}})
     with pytest.raises(KitError, match="task="):
-        kit.publish(run, browser=True)
+        kit.publish(run, browser=True, rows=True)
 
 
 def test_a_family_that_cannot_be_converted_gets_a_message(run, monkeypatch):
     monkeypatch.setattr("kit.publishing.export.convert._ARCHITECTURES", {"qwen2": None})
     with pytest.raises(KitError, match=r"can't be exported as GGUF.*its architecture is llama"):
         kit.publish_model(run, gguf=True)
-    page = (kit.publish(run, browser=True).folder / "index.html").read_text()
+    page = (kit.publish(run, browser=True, rows=True).folder / "index.html").read_text()
     assert "its architecture is llama" in page
 
 
 def test_a_model_too_large_for_a_browser_leaves_the_rest_of_the_page(run, monkeypatch, capsys):
     monkeypatch.setattr("kit.publishing.space.browser.MOST_BYTES", 1000)
-    folder = kit.publish(run, browser=True).folder
+    folder = kit.publish(run, browser=True, rows=True).folder
     page = (folder / "index.html").read_text()
     assert "too large to run in a browser" in page and 'id="replay"' in page
     assert "too large" in capsys.readouterr().out and not list(folder.rglob("*.gguf"))
@@ -140,7 +142,7 @@ def test_a_model_too_large_for_a_browser_leaves_the_rest_of_the_page(run, monkey
 
 def test_a_run_that_learned_nothing_still_gets_its_page(run, monkeypatch):
     monkeypatch.setattr("kit.publishing.export.weights._ROUNDING", float("inf"))
-    folder = kit.publish(run, browser=True).folder
+    folder = kit.publish(run, browser=True, rows=True).folder
     assert "no new model to try" in (folder / "index.html").read_text()
     assert not list(folder.rglob("*.gguf"))
 

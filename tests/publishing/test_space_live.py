@@ -132,7 +132,7 @@ def test_for_a_users_own_task_the_app_answers_a_typed_prompt(run):
     source = {"source": "/home/me/questions.csv", "options": {"system": "Be brief."}}
     described = {"name": "questions.csv", "system": "Be brief.", "max_new_tokens": 12}
     update(run, task={**described, "source": source})
-    folder = kit.publish(run, live=True).folder
+    folder = kit.publish(run, live=True, rows=True).folder
     assert "/home/me" not in (folder / "app.json").read_text()
     generator = Generator(folder)
 

@@ -113,7 +113,7 @@ def test_replies_names_and_the_write_up_stay_text(visit, tmp_path):
     info["rewards"][0]["name"] = HOSTILE
     write_json(path / "run.json", info)
     (path / "Blog.md").write_text(f"{HOSTILE}\n\n![far](elsewhere.png) [x](javascript:alert(1))")
-    page = visit(kit.publish(path).folder)
+    page = visit(kit.publish(path, rows=True).folder)
     assert page.locator("[data-stage=base] li code").inner_text() == reply
     for question in ("#question", ".hero .question"):
         assert "<b>bold</b>" in page.locator(question).inner_text()
@@ -136,7 +136,7 @@ def test_an_unfinished_run_gives_a_page_of_what_there_is(visit, run, tmp_path, m
         for result in evaluated["policies"].values():
             result["scores"] = result["scores"][:1]
         write_json(path / "eval.json", evaluated)
-    text = visit(kit.publish(path).folder).locator("body").inner_text()
+    text = visit(kit.publish(path, rows=True).folder).locator("body").inner_text()
     assert ("not been evaluated" in text) == ("How it learned" in text) == (missing == "evaluation")
     assert ("too few problems to tell" in text) == (missing == "more problems")
 
@@ -170,7 +170,7 @@ def test_right_to_left_text_starts_on_the_right_and_a_wide_table_scrolls(visit, 
     path = text_run(tmp_path / "run", "لا أعرف!")
     table = "| unbreakable_heading " * 9 + "|\n" + "| --- " * 9 + "|"
     (path / "Blog.md").write_text(f"שלום!\n\n{table}\n")
-    page = visit(kit.publish(path).folder)
+    page = visit(kit.publish(path, rows=True).folder)
     page.locator("#write-up summary").click()
     gaps = """part => {
         const range = document.createRange();

@@ -211,3 +211,12 @@ def test_grpo_stops_when_its_groups_are_solved_and_never_without_patience():
         assert bool(reason_to_stop(Config(patience=3), None, rows)) == (solved[4:].count(3) < 2)
         assert not reason_to_stop(Config(), None, rows)
         assert not reason_to_stop(Config(patience=3), None, rows[:7])
+
+
+def test_the_reply_limit_leaves_room_for_long_true_replies(tiny_model, tmp_path):
+    policy, essay = kit.load_model(tiny_model, backend="transformers"), "this is a word " * 100
+    task = kit.load_task([{"question": f"Write essay {n}.", "answer": essay} for n in range(10)])
+    run = kit.Run(tmp_path, steps=1, groups=1, group_size=2, warm_start_steps=1)
+    kit.plan(policy, task, run)
+    needed = len(policy.chat.encode(essay.strip()))
+    assert policy.loaded.max_length // 4 < needed < run.config.max_new_tokens

@@ -41,7 +41,10 @@ class Browser:
     scores: Scores | None = None
 
 
-def browser_part(run: Run, facts: Facts, task: Task | None, scratch: Path) -> Browser | None:
+def browser_part(
+    run: Run, facts: Facts, task: Task | None, scratch: Path, examples: bool
+) -> Browser | None:
+    """With `examples`, a visitor can fill in one of the held-out questions that the page shows."""
     if task and task.max_turns > 1:
         print("Only a task of single questions runs in the browser. This Space has its replays.")
         return None
@@ -61,7 +64,6 @@ def browser_part(run: Run, facts: Facts, task: Task | None, scratch: Path) -> Br
     sizes = {name: len(data) for name, data in runtime.items()} | {FILE: file.stat().st_size}
 
     chat = conversion.chat
-    # The examples are held-out questions that the page shows anyway.
     shown = [chat.render(p) for p in map(form.prompt_of, facts.last_episodes) if p]
     longest = max((len(chat.encode(prompt)) for prompt in shown), default=0)
     text, begun = chat.template.prompt(form.messages)
@@ -70,7 +72,9 @@ def browser_part(run: Run, facts: Facts, task: Task | None, scratch: Path) -> Br
         "sizes": sizes,
         "prompt": pieces(text),
         "replyStart": pieces(begun),
-        "examples": [values for prompt in shown if (values := values_in(prompt, text))],
+        "examples": [
+            values for prompt in shown if examples and (values := values_in(prompt, text))
+        ],
         "maxNewTokens": facts.max_new_tokens,
         "context": min(conversion.context, max(_PROMPT_TOKENS, 2 * longest) + facts.max_new_tokens),
     }

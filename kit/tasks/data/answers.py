@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from kit.rewards.answers import gold, references
 from kit.tasks.data.columns import named
@@ -24,6 +25,22 @@ _LOOKED_AT = 2000  # rows
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2}|[^\x00-\u2e7f]")  # no variable, and no LaTeX command
 _CODE = re.compile(r"\d+([-/.:])\d+\1\d+")  # such as a date, which is copied and not worked out
 _SENTENCE = 4  # words
+
+
+def unwrapped(answer: Any) -> Any:
+    """Return the accepted texts that verl, SQuAD or TriviaQA keep inside an object."""
+    if isinstance(answer, list) and answer and all(_has(a, "text", "answer_start") for a in answer):
+        return [one["text"] for one in answer]
+    if _has(answer, "text", "answer_start"):
+        return answer["text"]
+    if _has(answer, "value", "aliases") and isinstance(answer["aliases"], list):
+        return [answer["value"], *answer["aliases"]]
+    is_verls = _has(answer, "target") and len(answer) == 1 and isinstance(answer["target"], list)
+    return answer["target"] if is_verls else answer
+
+
+def _has(value: Any, *keys: str) -> bool:
+    return isinstance(value, dict) and all(key in value for key in keys)
 
 
 def labels_in(values: Sequence[object]) -> tuple[str, ...]:

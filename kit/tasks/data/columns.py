@@ -21,6 +21,7 @@ WEAK_ANSWERS = (
     "completion",
     "reference",
     "result",
+    "answer_key",
     "a",
 )
 USUAL = frozenset((*PROMPTS, *WEAK_PROMPTS, *CONTEXTS, *ANSWERS, *WEAK_ANSWERS))

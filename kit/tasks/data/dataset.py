@@ -86,6 +86,12 @@ def _build(
     return kept, doubts
 
 
+def _hides_answers(test: Sequence[Record], answers: Sequence[str]) -> bool:
+    """A public test split often has no answers, or one stand-in such as -1 for them all."""
+    seen = {cell_text(row["answer"]) for row in test} - {""}
+    return not seen or (len(seen) == 1 < len(test) and seen.isdisjoint(answers))
+
+
 def _has_alternatives(answer: object) -> bool:
     return isinstance(answer, list) and len(references(answer)) > 1
 
@@ -151,8 +157,8 @@ class DatasetTask(QuestionTask):
         if not rows:
             raise KitError(f"{table.name} has no row with a usable prompt. {' '.join(doubts)}")
         answers = [cell_text(row["answer"]) for row in rows if row["answer"] is not None]
-        if answers and not any(row["answer"] is not None for row in given):
-            given = []  # A public test split often hides its answers.
+        if answers and _hides_answers(given, answers):
+            given, doubts = [], [doubt for doubt in doubts if not doubt.startswith("In the test")]
         if answer == "":
             doubts = [doubt for doubt in doubts if "No answers" not in doubt]
         self.rows = rows + given

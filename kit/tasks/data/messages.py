@@ -9,12 +9,17 @@ from contextlib import suppress
 from typing import Any
 
 from kit.tasks.data.columns import named
-from kit.tasks.data.values import Record, json_value
+from kit.tasks.data.values import Record, json_value, python_value, unpadded
 from kit.tools.calls import write_reply
 from kit.types import KitError, Message
 
-_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
-_ROLES |= {"function": "tool", "observation": "tool"}
+_OTHER_NAMES = {
+    "system": "developer",
+    "user": "human prompter",
+    "assistant": "gpt chatgpt model bot ai function_call tool_call",
+    "tool": "function observation tool_response function_response tool_result ipython",
+}
+_ROLES = {name: role for role, names in _OTHER_NAMES.items() for name in (role, *names.split())}
 _MEDIA = ("image", "img", "picture", "photo", "audio", "video", "pixel_values")
 # Bytes, a PIL image or a decoder as Python prints them, a data URL, or the name of a media file.
 _MEDIA_VALUE = re.compile(
@@ -27,9 +32,21 @@ def messages_in(value: Any, where: str) -> list[Message] | None:
     """Return a cell's chat messages, or None if it holds something else."""
     if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content|from)"', value):
         value = _parsed(value, where, "chat messages")
+    elif isinstance(value, str) and re.match(r"\[\{'(role|content|from|value)'", value):
+        value = python_value(value)
+        if isinstance(value, str):
+            raise KitError(f"{where} looks like chat messages that pandas saved, but is cut short.")
     if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
         return None
-    return [_message(item if isinstance(item, Mapping) else {}, where) for item in value]
+    messages: list[Message] = []
+    for item in value:
+        message = _message(item if isinstance(item, Mapping) else {}, where)
+        only_calls = message.get("tool_calls") and not message["content"]
+        if only_calls and messages and messages[-1]["role"] == "assistant":
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+        else:
+            messages.append(message)
+    return messages
 
 
 def reply_in(answer: Any, where: str) -> Any:
@@ -37,7 +54,7 @@ def reply_in(answer: Any, where: str) -> Any:
     last = answer[-1] if isinstance(answer, list) and answer else None
     if isinstance(last, dict) and "role" not in last:
         return last.get("content", answer)
-    if isinstance(last, dict) or (isinstance(answer, str) and '"role"' in answer):
+    if isinstance(last, dict) or (isinstance(answer, str) and re.search("[\"']role[\"']", answer)):
         with suppress(KitError):  # it may be JSON that is itself the answer
             if (messages := messages_in(answer, where)) and messages[-1]["role"] == "assistant":
                 return write_reply(messages[-1])
@@ -59,7 +76,15 @@ def _message(parts: Mapping[str, Any], where: str) -> Message:
         content = ""
     if not isinstance(role, str) or not isinstance(content, str):
         raise KitError(f'{where} has a message without a "role" and a text "content".')
-    message: Message = {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+    if (role := role.lower()) not in _ROLES:  # a chat template would leave it out in silence
+        raise KitError(
+            f"{where} has a message from `{role[:40]}`. Rename that role to one of: "
+            f"{', '.join(_OTHER_NAMES)}."
+        )
+    if role.endswith("_call"):  # its text is one call, or a list of them
+        made = _parsed(content, where, "a tool call")
+        calls, content = made if isinstance(made, list) else [made], ""
+    message: Message = {"role": _ROLES[role], "content": content}
     if message["role"] == "tool":
         message |= {key: parts[key] for key in ("name", "tool_call_id") if parts.get(key)}
     if calls:
@@ -93,13 +118,7 @@ def tools_in(row: Record) -> list[dict[str, Any]]:
 
 def _function(item: Any) -> dict[str, Any]:
     function = item.get("function") or item if isinstance(item, dict) else None
-    return _unpadded(function) if isinstance(function, dict) and function.get("name") else {}
-
-
-def _unpadded(fields: dict[str, Any]) -> dict[str, Any]:
-    """Drop the nulls with which Parquet and `datasets` give every row the fields of all rows."""
-    kept = ((key, value) for key, value in fields.items() if value is not None)
-    return {key: _unpadded(value) if isinstance(value, dict) else value for key, value in kept}
+    return unpadded(function) if isinstance(function, dict) and function.get("name") else {}
 
 
 def _parsed(value: Any, where: str, what: str) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 
 from kit.rewards.answers import references
 from kit.rollout import text_of
-from kit.tasks.data.answers import LABEL_COLUMNS, label_column, labelled_text
+from kit.tasks.data.answers import LABEL_COLUMNS, label_column, labelled_text, unwrapped
+from kit.tasks.data.choices import choices_column, choices_in, counted_from, listed
 from kit.tasks.data.columns import (
     PROMPTS,
     WEAK_PROMPTS,
@@ -25,7 +26,7 @@ from kit.tasks.data.columns import (
 )
 from kit.tasks.data.messages import messages_in, reply_in, tools_in
 from kit.tasks.data.tables import Table
-from kit.tasks.data.values import Record, cell_text
+from kit.tasks.data.values import Record, cell_text, unpadded
 from kit.tools.calls import write_reply
 from kit.tools.toolbox import with_tools
 from kit.types import KitError, Message, with_system
@@ -46,6 +47,9 @@ class ColumnMap:
     fields: Mapping[str, str]  # each field of the template, and the column that fills it
     aliases: Mapping[str, str]  # each extra name that rewards may use, and its column
     system: str
+    choices: str = ""  # the one of the prompt's columns that has a multiple choice's options
+    first_choice: int | None = None  # the number of the first, if the answers are such numbers
+    padded: bool = False  # whether the table gives each row's objects the fields of all rows
 
     def __str__(self) -> str:
         return f"Prompt: {' + '.join(self.prompt)}. Answer: {self.answer or 'none'}."
@@ -69,7 +73,7 @@ def map_columns(
         prompt = messages_in(list(prompt), "The prompt template")
         if prompt is None:
             raise KitError('`prompt` must be a column, a template such as "{A} {B}", or messages.')
-    template, fields = None, {}
+    template, fields, choices = None, {}, ""
     if answer:
         answer = find(answer, columns, source)
     if not prompt and not named(columns, (*PROMPTS, *WEAK_PROMPTS)):
@@ -78,6 +82,9 @@ def map_columns(
             prompt = labelled_text(table.rows, others)
     if not prompt:
         used = guess_prompt([name for name in columns if name != answer], source)
+        if not isinstance(first.get(used[-1]), list):  # chat messages are a whole prompt
+            choices = choices_column(table.rows, columns)
+        used += [choices] * bool(choices)
     elif isinstance(prompt, str) and (prompt in columns or not fields_of(prompt)):
         used = [find(prompt, columns, source)]
     else:
@@ -92,7 +99,10 @@ def map_columns(
     known = list(dict.fromkeys([*columns, "prompt", "answer"]))
     aliases = {new: find(old, known, source) for new, old in aliases.items()}
     system = next(iter(named(rest, ["system", "system_prompt"])), "")
-    return ColumnMap(used, answer, template, fields, aliases, system)
+    first_choice = counted_from(table.rows, choices, answer) if choices else None
+    return ColumnMap(
+        used, answer, template, fields, aliases, system, choices, first_choice, table.padded
+    )
 
 
 def _prompt(row: Record, column_map: ColumnMap, where: str) -> str | list[Message]:
@@ -106,12 +116,22 @@ def _prompt(row: Record, column_map: ColumnMap, where: str) -> str | list[Messag
                 f'or name a field of it, as prompt="{column_map.prompt[0]}.FIELD".'
             )
     texts = [cell_text(cell).strip() for cell in cells]
+    if column_map.choices:
+        texts[-1] = listed(choices_in(cells[-1])) or texts[-1] if any(texts[:-1]) else ""
     if column_map.template is None or not any(texts):
         return "\n".join(filter(None, texts))
     values = dict(zip(column_map.fields, texts, strict=True))
     if isinstance(column_map.template, str):
         return fill(column_map.template, values)
     return [{**m, "content": fill(m["content"], values)} for m in column_map.template]
+
+
+def _answer(row: Record, column_map: ColumnMap, where: str) -> Any:
+    answer = value_at(row, column_map.answer)
+    if column_map.first_choice is not None and (said := cell_text(answer)).isdecimal():
+        labels = dict(enumerate(choices_in(row.get(column_map.choices)), column_map.first_choice))
+        return labels.get(int(said))
+    return reply_in(unwrapped(unpadded(answer) if column_map.padded else answer), where)
 
 
 def _ends_with_reply(prompt: list[Message], answer: Any, column_map: ColumnMap) -> bool:
@@ -132,8 +152,7 @@ def _ends_with_reply(prompt: list[Message], answer: Any, column_map: ColumnMap) 
 def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | None:
     """Return the row with its `prompt` and `answer`, or None if it has no prompt."""
     prompt = _prompt(row, column_map, where)
-    answer = value_at(row, column_map.answer) if column_map.answer else None
-    answer = reply_in(answer, where)
+    answer = _answer(row, column_map, where) if column_map.answer else None
     if isinstance(prompt, list) and _ends_with_reply(prompt, answer, column_map):
         # A conversation for fine-tuning ends with the reply, which the model must not be shown.
         answer = write_reply(prompt[-1]) if answer is None else answer

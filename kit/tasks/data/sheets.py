@@ -178,6 +178,13 @@ def _is_data(cell: str) -> bool:
     return len(cell) > 40 or bool(re.search(r"^[-+$]?\d[\d.,/%]*$|[?？。=]$", cell))
 
 
+def _is_a_row(top: list[str], below: list[Line]) -> bool:
+    """Say whether a first line is data: it looks it, or has a label that recurs in its column."""
+    rows = [cells for _, cells in below if cells != top]
+    recur = (sum(row[i : i + 1] == [cell] for row in rows) for i, cell in enumerate(top) if cell)
+    return any(map(_is_data, top)) or any(count > 1 for count in recur)
+
+
 def to_rows(
     lines: list[Line], source: str, wanted: Collection[str], header: bool | None
 ) -> tuple[list[Record], list[str]]:
@@ -194,7 +201,7 @@ def to_rows(
             or (len(cells) >= width and cells[0][-1:] in ("?", "？"))
         )
     if header is None:
-        header = bool(hits) or not any(map(_is_data, lines[start][1]))
+        header = bool(hits) or not _is_a_row(lines[start][1], lines[start + 1 :])
     top, body = lines[start][1], lines[start + header :]
     extras = lines[:start]
     if body and re.fullmatch(r"(?i)(grand )?totals?:?|```", next(filter(None, body[-1][1]))):

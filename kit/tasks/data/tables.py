@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,16 @@ class Table:
     rows: list[Record]
     held_out: list[Record] = field(default_factory=list)
     notes: Sequence[str] = ()
+    padded: bool = False  # by Arrow, with nulls
+
+
+def _with_label_names(rows: list[Record], features: Mapping[str, Any]) -> list[Record]:
+    """Put each ClassLabel's name in place of its number. A hidden label is -1, and has none."""
+    for column, feature in features.items():
+        if names := dict(enumerate(getattr(feature, "names", ()))):
+            for row in rows:
+                row[column] = names.get(row[column])
+    return rows
 
 
 def _rows(items: Any, name: str) -> list[Record]:
@@ -39,7 +49,7 @@ def _rows(items: Any, name: str) -> list[Record]:
         )
     check_rows(len(items), name)
     if hasattr(items, "to_list"):
-        items = items.with_format(None).to_list()
+        items = _with_label_names(items.with_format(None).to_list(), items.features)
     rows = []
     for number, item in enumerate(items, 1):
         if isinstance(item, str):
@@ -94,9 +104,10 @@ def _from_memory(data: Any, name: str) -> Table:
             raise KitError(f"{name} has two columns of the same name. Rename one.")
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     if isinstance(data, Mapping):
-        return _from_mapping(data, name)
+        padded = any(hasattr(part, "column_names") for part in data.values())
+        return replace(_from_mapping(data, name), padded=padded)
     if isinstance(data, list | tuple) or _is_rows(data):
-        return Table(name, _rows(data, name))
+        return Table(name, _rows(data, name), padded=hasattr(data, "column_names"))
     raise KitError(
         f"Can't read rows from {name}, a {type(data).__name__}. "
         "Give a file, a DataFrame, a list of dicts or a datasets.Dataset."
@@ -110,7 +121,12 @@ def _from_parquet(path: Path) -> Table:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             check_rows(file.metadata.num_rows, path.name)
-            return _from_memory(file.read().to_pylist(), path.name)
+            rows = file.read().to_pylist()
+            if b"ClassLabel" in (file.schema_arrow.metadata or {}).get(b"huggingface", b""):
+                from datasets import Features
+
+                rows = _with_label_names(rows, Features.from_arrow_schema(file.schema_arrow))
+            return replace(_from_memory(rows, path.name), padded=True)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise KitError(f"{path.name} is not a Parquet file, or is damaged: {error}") from None
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from kit.types import KitError
@@ -70,3 +72,23 @@ def cell_text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return value.text if isinstance(value, SpelledFloat) else json.dumps(value, ensure_ascii=False)
+
+
+def python_value(cell: Any) -> Any:
+    """Read a list or a dict that pandas saved as text. Any other cell is returned as it is."""
+    if not (isinstance(cell, str) and cell.startswith(("[", "{"))):
+        return cell
+    # NumPy puts a line break, and no comma, between the items of an array.
+    text = re.sub(r"(?<=[}'\"])\n (?=[{'\"])", ", ", cell)
+    if re.match(r"""\[(?:'[^']*'|"[^"]*") ['"]""", text):  # or a space, which Python would skip
+        text = re.sub(r"""('[^']*'|"[^"]*") """, r"\1, ", text)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return json_value(ast.literal_eval(text), "A cell")
+    return cell
+
+
+def unpadded(value: Any) -> Any:
+    """Drop the nulls with which Parquet and `datasets` give every row the fields of all rows."""
+    if isinstance(value, dict):
+        return {key: unpadded(item) for key, item in value.items() if item is not None}
+    return list(map(unpadded, value)) if isinstance(value, list) else value

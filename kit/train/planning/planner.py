@@ -154,10 +154,17 @@ class Planner:
     def _limit(self, tokens: float) -> int:
         return min(16 * math.ceil(tokens / 16), self.policy.loaded.max_length // 4)
 
-    def _limit_for_demonstrations(self) -> int:
+    def _longest_true_reply(self) -> int:
         lengths = [len(turn.reply.ids) for group in self.shown for turn in group[0].turns]
         lengths += [len(self.policy.chat.encode(label)) + 1 for label in self.task.answer_labels]
-        return self._limit((1 if self.task.demonstrates == "labels" else 1.25) * max(lengths) + 2)
+        return max(lengths)
+
+    def _limit_for_demonstrations(self) -> int:
+        """The usual cap on a reply gives way to the true ones, as far as the prompts leave room."""
+        longest = self._longest_true_reply()
+        usual = self._limit((1 if self.task.demonstrates == "labels" else 1.25) * longest + 2)
+        prompt = max(len(turn.reply.prompt_ids) for group in self.shown for turn in group[0].turns)
+        return max(usual, min(longest + 2, self.policy.loaded.max_length - prompt))
 
     def _survey(self) -> Survey:
         """Leave the model room to reason, unless it is about to be taught what to say."""
