@@ -11,7 +11,11 @@ from typing import Any
 from kit.rewards.formats import parse_json
 from kit.rewards.quantities import NEGATION, number, plain_maths
 
-_THOUGHT = re.compile(r"(?is)\A.*</(?:think|reasoning)>")
+# Everything up to the end of the last thought, and a thought that never ends.
+_THOUGHT = re.compile(
+    r"(?is)\A.*(?:</(?:think|reasoning)>|<channel\|>|<\|channel\|>final<\|message\|>)"
+    r"|(?:<(?:think|reasoning)>|<\|channel>thought|<\|channel\|>analysis).*"
+)
 _TAGGED = re.compile(r"(?is)<answer>((?:(?!<answer>).)*?)</answer>")
 _FENCED = re.compile(r"(?s)```(?:[\w+-]*[ \t\r]*\n|(?i:sql|json) )?(.*?)```")
 _WIDEST_FENCE = re.compile(r"(?s)```(?i:json)?(.*)```")

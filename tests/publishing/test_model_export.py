@@ -13,7 +13,7 @@ import kit
 from kit.publishing.export import reload
 from kit.publishing.export.weights import verify
 from kit.runs import checkpoints
-from kit.runs.files import write_json
+from kit.runs.files import read_json, write_json
 from kit.types import KitError
 from tests.hub.scripted_run import add_steps, text_run
 from tests.runs.editing import update
@@ -137,3 +137,14 @@ def test_the_check_allows_for_the_shift_that_quantisation_gives_the_base_too():
 def test_the_check_refuses(probe, export, base, cause):
     with pytest.raises(KitError, match=cause):
         verify(probe, {"export": export, "base": base})
+
+
+def test_a_merged_model_stops_where_the_kit_does_and_no_note_of_the_users_goes_with_it(
+    run, reload_here
+):
+    probe = read_json(path := run.path / "adapter" / "probe.json")
+    write_json(path, probe | {"stop": [*probe["stop"], 7]})
+    (run.path / "adapter" / "NOTES.txt").write_text("Mine.")
+    merged = kit.publish_model(run, merged=True).folder
+    assert read_json(merged / "generation_config.json")["eos_token_id"] == [2, 7]
+    assert not (kit.publish_model(run).folder / "NOTES.txt").exists()

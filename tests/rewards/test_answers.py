@@ -213,3 +213,17 @@ def test_a_stated_choice_counts_when_a_reason_comes_with_it():
     assert accuracy("The answer is 6 because 2 + 3 = 5.", "5") == 0
     assert accuracy("The answer is calm, because nothing moves.", "calm") == 1
     assert accuracy("Answer: late because of rain", "late because of rain") == 1
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<think>", "</think>"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_a_guess_in_a_thought_is_no_answer_even_if_the_thought_never_ends(opening, closing):
+    thought = opening + "The answer is Bergen. No, I must"
+    assert accuracy(thought, "Bergen") == accuracy(f"{thought}{closing}Oslo", "Bergen") == 0
+    assert accuracy(f"{thought}{closing}Oslo", "Oslo") == 1

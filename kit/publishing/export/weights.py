@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kit.display import waiting
 from kit.publishing.facts import Facts
-from kit.runs.checkpoints import MARKER, STATE, damage
+from kit.runs.checkpoints import STATE, damage, listing
 from kit.runs.files import read_json
 from kit.runs.folder import Run
 from kit.runs.stages import result_is_current
@@ -52,8 +52,9 @@ def export(run: Run, facts: Facts, scratch: Path, merged: bool) -> tuple[dict[st
         )
     adapter, whole = scratch / "adapter", scratch / "merged"
     adapter.mkdir()
-    for path in (run.path / "adapter").glob("[!.]*"):
-        if path.is_file() and path.name not in ("README.md", MARKER, STATE):
+    saved = listing(run.path / "adapter") or ()  # any other file there is the user's own
+    for path in (run.path / "adapter").iterdir():
+        if path.name in saved and path.name not in ("README.md", STATE):
             shutil.copyfile(path, adapter / path.name)
     # The path of a local base model is private.
     config = read_json(adapter / "adapter_config.json") or {}
@@ -62,6 +63,11 @@ def export(run: Run, facts: Facts, scratch: Path, merged: bool) -> tuple[dict[st
     base = run.record.model.name
     check = verify(probe, _reload(base, str(adapter), str(whole) if merged else ""))
     (adapter / "probe.json").unlink()
+    if merged and "stop" in probe:  # a template may end a turn with a token that no config lists
+        path = whole / "generation_config.json"
+        path.write_text(
+            json.dumps((read_json(path) or {}) | {"eos_token_id": probe["stop"]}, indent=1)
+        )
     files = {path.name: path for path in (whole if merged else adapter).iterdir() if path.is_file()}
     for name, path in files.items():
         if name.endswith("config.json") and has_secret(path.read_text("utf-8")):
