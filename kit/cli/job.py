@@ -74,7 +74,8 @@ def launch(
 ) -> None:
     """Show the greatest cost and, with --yes, start the job.
 
-    The schedule is full unless you name another, though the defaults shown are the smoke one's.
+    Unless you name a schedule, an environment gets full and a table is planned by the job. The
+    defaults shown are the smoke schedule's.
     """
     from kit.hub.jobs.launch import plan_and_launch
 

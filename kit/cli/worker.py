@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
+import torch
+
 from kit import api
 from kit.hub.jobs import archive
 from kit.hub.mirror.sync import mirror_of
@@ -17,6 +19,11 @@ from kit.types import KitError
 def train(home: Path) -> None:
     print(f"The kit is in {Path(__file__).parents[1]}.")
     job = archive.read_job(home)
+    if (found := torch.cuda.device_count()) < job["gpus"]:
+        raise KitError(
+            f"The job pays for {job['gpus']} GPU(s), but PyTorch finds {found}, so it stops now. "
+            "Launch it again, or choose another flavor."
+        )
     # The user's code may import transformers, and Unsloth must be imported before that.
     choose(job["loading"].get("backend"))
     task, rewards = archive.unpack(home)

@@ -376,3 +376,22 @@ def test_the_command_line_launches_only_with_yes(hub, monkeypatch, capsys, unreh
     command(monkeypatch, capsys, "cancel", shown["repo"])
     status = json.loads(command(monkeypatch, capsys, "status", "grpo-kit-guess", "--json"))
     assert status["stage"] == "CANCELED"
+
+
+def test_a_job_on_a_table_plans_itself_within_its_time_out(hub, tmp_path):
+    (path := tmp_path / "sums.csv").write_text(
+        "q,a\n" + "".join(f"{n}+1?,{n + 1}\n" for n in range(30))
+    )
+    kit.launch(str(path), "run", model=MODEL, hours=2, yes=True)
+    job = json.loads(unzipped(hub.files("tester/run")[archive.NAME])["job.json"])
+    assert (job["config"]["schedule"], job["config"]["minutes"]) == ("auto", 66.7)
+    assert "warm_start_steps" not in job["config"] and job["gpus"] == 1
+
+
+def test_a_job_that_finds_no_gpu_stops_at_once(tmp_path, monkeypatch):
+    from kit.cli import worker
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    (tmp_path / "job.json").write_text('{"gpus": 1}')
+    with pytest.raises(KitError, match="pays for 1 GPU"):
+        worker.train(tmp_path)

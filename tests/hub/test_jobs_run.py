@@ -41,6 +41,7 @@ def test_a_cancelled_job_resumes_on_relaunch_and_its_run_comes_back(
     options = {"rewards": [*task.rewards, short], "model": model, "backend": "transformers"}
     options |= {"warm_start_steps": 2, "groups": 1, "group_size": 4, "save_every": 1}
     options |= {"eval_episodes": 2, "eval_seeds": 1, "guards": False, "yes": True}
+    options |= {"flavor": "cpu-basic", "schedule": "full"}
 
     kit.launch(task, "sums", steps=10_000, **options)
     first = hub.jobs[0]
@@ -94,7 +95,9 @@ def test_run_all_is_a_dry_run_that_needs_no_token(hub, run_notebook, tmp_path):
 def test_the_notebook_launches_plots_and_compares_on_a_yes(hub, model, run_notebook, tmp_path):
     settings = {"schedule": "smoke", "steps": 2, "warm_start_steps": 2, "eval_episodes": 2}
     settings |= {"groups": 1, "group_size": 4, "backend": "transformers"}
-    notebook = run_notebook(NOTEBOOK, tmp_path, MODEL=model, SETTINGS=settings, SPEND_MONEY=True)
+    notebook = run_notebook(
+        NOTEBOOK, tmp_path, MODEL=model, SETTINGS=settings, FLAVOR="cpu-basic", SPEND_MONEY=True
+    )
     assert [job.stage for job in hub.jobs] == ["COMPLETED"]
     (watched,) = (each for each in notebook.cells if each.id == "watch")
     assert any("image/png" in output.get("data", {}) for output in watched.outputs)

@@ -104,7 +104,14 @@ def minutes_for(config: Config, task: Task, prompt_chars: int, model: str, flavo
         + seconds(held_out, task.max_turns, 1)
         + checks * seconds(config.validation_episodes, task.max_turns, 1)
     )
+    if config.schedule == "auto" and config.minutes:  # the plan will fill that time
+        work = 60 * config.minutes
     return 5 * math.ceil((SETUP_SECONDS + MARGIN * work) / 300)
+
+
+def budget_within(timeout: int) -> float:
+    """Return the minutes that a run may plan on, so that it ends before the job's time-out."""
+    return round(max(timeout - SETUP_SECONDS / 60, timeout / 2) / MARGIN, 1)
 
 
 def most_it_costs(flavor: Flavor, minutes: int) -> float:

@@ -64,11 +64,6 @@ def read_options(repo: str, given: dict[str, Any]) -> tuple[Options, Config]:
     if "teachers" in settings:
         raise KitError("A job can't take teachers. Leave them out, or train here with kit.grpo.")
     config = configure(**{"schedule": "full", **settings, "mirror": repo})
-    if config.schedule == "auto":
-        raise KitError(
-            "A job is priced before it starts, so it can't plan itself. Use the schedule smoke or "
-            "full, with the settings that kit.plan chooses here."
-        )
     if settings.get("mirror", "") not in ("", repo) or not config.mirror_private:
         raise KitError("A job mirrors to its own repo, in private. Drop the mirror settings.")
     for package in options.packages:

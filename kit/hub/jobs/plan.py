@@ -12,7 +12,7 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from kit.config import Config
+from kit.config import Config, configure
 from kit.evaluation.behaviour import signature
 from kit.hardware import Hardware
 from kit.hub import bundle
@@ -92,6 +92,15 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         secrets["HF_TOKEN"] = token
 
     task = load_task(source, **(options.task_options or {}))
+    if "schedule" not in given and task.demonstrates != "moves":  # `full` is for environments
+        given |= {"schedule": "auto"}
+        options, config = read_options(repo, given)
+    prompt_chars = len(rehearsal.outline(task)["first prompt"])
+    minutes = cost.minutes_for(config, task, prompt_chars, model, flavor)
+    minutes = math.ceil(options.hours * 60) if options.hours else minutes
+    if config.schedule == "auto" and not config.minutes:
+        given |= {"minutes": cost.budget_within(minutes)}
+        config = configure(config, minutes=given["minutes"])
     chosen = None if options.rewards is None else as_rewards(options.rewards)
     rewards = chosen or as_rewards(task.rewards)
     recipe = task.source
@@ -107,12 +116,16 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     settings = {name: value for name, value in asdict(config).items() if name in sent}
     job = {"config": settings, "loading": {"model": model, **options.loading()}}
     packed = archive.pack(
-        {**job, "on_change": options.on_change}, task, recipe, chosen, needed, secrets
+        {**job, "on_change": options.on_change, "gpus": flavor.gpus},
+        task,
+        recipe,
+        chosen,
+        needed,
+        secrets,
     )
     outline = rehearsal.check(packed, secrets, task, uses_own_rewards=chosen is None)
 
     work = job | {"config": asdict(config)}
-    minutes = cost.minutes_for(config, task, len(outline["first prompt"]), model, flavor)
     return Plan(
         task=task.name,
         model=model,
@@ -121,7 +134,7 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         settings=settings,
         on_change=options.on_change,
         flavor=flavor,
-        minutes=math.ceil(options.hours * 60) if options.hours else minutes,
+        minutes=minutes,
         files=sorted(needed.files),
         requirements=list(needed.packages.values()),
         identity=f"{seed_of(work, task.name, outline, signature(task, rewards)):016x}",
