@@ -89,7 +89,7 @@ def test_publishing_twice_updates_and_an_unchanged_run_makes_no_commit(hub, run)
 
 
 def test_the_user_is_told_what_becomes_visible_and_to_whom(hub, run, capsys):
-    kit.publish(run, SPACE, private=False)
+    kit.publish(run, SPACE, private=False, rows=True)
     said = capsys.readouterr().out
     assert "EVERYONE will see" in said and "4 held-out problems from YOUR DATA" in said
     assert b"colab.research.google.com/#fileId=" in hub.files(SPACE, "space")["index.html"]
@@ -114,7 +114,7 @@ def test_no_token_local_path_or_training_row_is_uploaded_or_saved(hub, run, orig
     episodes = json.loads((run / "episodes/grpo.json").read_text())
     episodes[0]["turns"][0]["reply"] = f"my key is {hub.token}"
     write_json(run / "episodes/grpo.json", episodes)
-    kit.publish(run, SPACE, private=False)
+    kit.publish(run, SPACE, private=False, rows=True)
     files = hub.files(SPACE, "space")
     wheel = zipfile.ZipFile(io.BytesIO(next(v for k, v in files.items() if k.endswith(".whl"))))
     saved = [path.read_bytes() for path in (run / "Blog.md", *run.glob("space/**/*.*"))]
@@ -311,7 +311,7 @@ def test_a_failed_upload_keeps_the_folder_and_can_be_tried_again(hub, run):
     with pytest.raises(KitError, match="Try again later"):
         kit.publish(run, SPACE)
     assert (run / "space/index.html").exists()
-    kit.publish(run, SPACE)
+    kit.publish(run, SPACE, rows=True)
     assert b"Watch it work" in hub.files(SPACE, "space")["index.html"]
 
 

@@ -94,7 +94,7 @@ def test_the_risk_is_taken_only_where_it_pays_on_average(policy, tmp_path, name)
 @pytest.mark.parametrize("tells", [True, False])
 def test_a_reward_that_is_scaled_or_shifted_gives_the_same_run(policy, tmp_path, tells):
     weights = []
-    for scale, shift in ((1, 0), (10, 50), (1e-6, 0), (1e20, 0), (1, -1e9)):
+    for scale, shift in ((1, 0), (1e-6, 50), (1e20, 0), (10, -1e9)):
         task = Bets(guessing, tells=tells, scale=scale, shift=shift)
         run = train(policy, task, tmp_path / f"{scale}{shift}", steps=6, temperature=0.3)
         weights.append(torch.cat([w.flatten() for w in adapter.snapshot(policy.model).values()]))

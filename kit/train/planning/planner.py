@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from kit.display import waiting
 from kit.model.policy import LoraPolicy
 from kit.model.tree import Tree, inputs_of
 from kit.train.demonstrations import demonstrations
-from kit.train.planning.speed import Lengths, Speed, speed_of
+from kit.train.planning.speed import Lengths, Speed, problems_that_fit, speed_of, steps_that_fit
 from kit.train.planning.survey import Survey, rewards_want, survey
 from kit.train.trajectory import trajectory_of
 from kit.types import Episode, Reward, Task
@@ -203,7 +203,7 @@ class Planner:
         size = task.size("test")
         if self.timed:
             fewest, allowed = 16 if self.config.minutes else 64, _EVALUATION_SECONDS
-            count = _fitting(
+            count = problems_that_fit(
                 min(size or 64, 1000), fewest, seconds, self._seconds_for(0.25, allowed)
             )
             self.choose(eval_episodes=count)
@@ -229,7 +229,7 @@ class Planner:
         step = self.speed.training(batch * sum(map(_tokens, batches)) / len(self.shown))
         rest = max(_LABELS_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
         allowed = self._seconds_for(*(0.85, rest) if labels else (0.4, _WARM_START_SECONDS))
-        self.choose(warm_start_steps=_steps(wanted, step, allowed))
+        self.choose(warm_start_steps=steps_that_fit(wanted, step, allowed))
         count = self.config.warm_start_steps
         if labels and count < wanted / 2 and "warm_start_steps" in self.open:
             self.warnings.append(
@@ -271,7 +271,9 @@ class Planner:
             wanted, why = 2000, "they fit the budget"
         else:
             wanted, why = Config().steps, "that is usually enough to see a gain"
-        steps = _steps(wanted, 1.25 * step, self._seconds_for(1, _GRPO_SECONDS))  # and validation
+        steps = steps_that_fit(
+            wanted, 1.25 * step, self._seconds_for(1, _GRPO_SECONDS)
+        )  # and validation
         if steps < wanted and not self.config.minutes:
             why = "they fit in half an hour (`minutes` allows more)"
         why = self.choose(why, steps=steps, warmup_steps=min(Config().warmup_steps, steps // 4))
@@ -300,7 +302,9 @@ class Planner:
 
         if self.timed:
             allowed = 0.2 * (self.seconds["GRPO"] + self.seconds.get("warm start", 0))
-            self.choose(validation_episodes=_fitting(min(size or 64, 200), 16, seconds, allowed))
+            self.choose(
+                validation_episodes=problems_that_fit(min(size or 64, 200), 16, seconds, allowed)
+            )
         count = min(self.config.validation_episodes, math.inf if size is None else size)
         if count < _FEWEST_TO_VALIDATE:
             self.choose(validate_every=0)
@@ -332,17 +336,6 @@ class Planner:
 
 def _tokens(groups: Sequence[Sequence[Episode]]) -> int:
     return len(Tree().add(inputs_of(trajectory_of(e).pair) for group in groups for e in group))
-
-
-def _steps(wanted: int, seconds_each: float, allowed: float) -> int:
-    return max(1, min(wanted, int(allowed / seconds_each))) if seconds_each else wanted
-
-
-def _fitting(count: int, fewest: int, seconds: Callable[[int], float], allowed: float) -> int:
-    """Halve a number of problems until there is time to play them."""
-    while count > fewest and seconds(count) > allowed:
-        count = max(fewest, count // 2)
-    return count
 
 
 def _validation(config: Config, count: int) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -105,3 +105,16 @@ def _timed_update(policy: LoraPolicy, pairs: Sequence[Pair]) -> float:
         policy.budget.within(update)
     policy.model.zero_grad()
     return time.monotonic() - began
+
+
+def steps_that_fit(wanted: int, seconds_each: float, allowed: float) -> int:
+    return max(1, min(wanted, int(allowed / seconds_each))) if seconds_each else wanted
+
+
+def problems_that_fit(
+    count: int, fewest: int, seconds: Callable[[int], float], allowed: float
+) -> int:
+    """Halve a number of problems until there is time to play them."""
+    while count > fewest and seconds(count) > allowed:
+        count = max(fewest, count // 2)
+    return count
