@@ -76,7 +76,7 @@ def picture(folder, target):
     axes.plot(steps, rewards, color="C0", alpha=0.3, label="each step")
     axes.plot(steps[4:-4], np.convolve(rewards, np.ones(9) / 9, "valid"), "C0", label="mean of 9")
     axes.set(xlabel="GRPO step", ylabel="reward of an edit")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower right")
     axes.spines[["top", "right"]].set_visible(False)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path="/usr/bin/chromium").new_page()
