@@ -83,7 +83,7 @@ def test_a_warm_starts_gain_is_not_credited_to_grpo(scored, right, claim):
 def test_a_share_of_the_best_baseline_comes_with_the_other_baselines_shares(scored):
     means = {"base": 0, "grpo": 0.19, "chance": -0.1, "search": 0.2, "words": 0.17}
     facts = scored("gain", **{name: [mean] * 20 for name, mean in means.items()})
-    assert "from 0.000 to 0.190. Its score is 95% of what" in facts.headline
+    assert "from 0.000 to 0.190. Its gain is 95% of what" in facts.headline
     assert "“words”, gets 85%" in facts.headline
     assert "search (baseline) 100% words (baseline) 85% chance (baseline) −50%" in words(facts)
     assert re.search(r"\| words .* 85% \|\n", render("Blog.md", facts=facts, recipe=""))

@@ -87,8 +87,11 @@ def test_the_adapter_that_a_guard_kept_is_exported_and_its_card_names_the_step(
     tmp_path, monkeypatch
 ):
     path = text_run(tmp_path / "run")
-    write_json(path / "adapter/probe.json", PROBE)
-    write_json(path / "adapter/state.json", {"step": 20})
+    added = {
+        "probe.json": json.dumps(PROBE).encode(),
+        "state.json": b'{"step": 20, "last_step": 30}',
+    }
+    checkpoints.write(path / "adapter", checkpoints.read(path / "adapter") | added)
     reloaded = {"export": PROBE["policy"], "base": PROBE["base"]}
     monkeypatch.setattr("kit.publishing.export.weights._reload", lambda *_: reloaded)
     card = (kit.publish_model(path).folder / "README.md").read_text()

@@ -110,7 +110,7 @@ def test_the_app_plays_as_the_trained_policy_did_and_takes_a_visitors_page(brows
     expect(page.get_by_label("Your problem")).to_have_value(re.compile("Night Market"))
     own.click()
     expect(page.locator(".outcome")).to_contain_text("Your problem")
-    expect(page.locator(".explanation")).to_contain_text(re.compile("not improve.*refused", re.S))
+    expect(page.locator(".explanation")).to_contain_text(re.compile("not improve.*beyond", re.S))
     page.get_by_role("button", name="Run the model").click()
     expect(page.locator(".outcome")).to_contain_text("Held-out problem 2")
     assert "Held-out problem 3" in Client(url).predict(index=3, api_name="/watch")

@@ -11,6 +11,7 @@ from kit.config import Config
 from kit.rubric import Rubric
 from kit.tasks.guess import GuessEnv, GuessTask
 from kit.train.experience import Experience
+from kit.train.step import GrpoStep
 
 SETTINGS = {
     "warm_start_steps": 2,
@@ -93,8 +94,15 @@ def test_training_through_a_server_gives_the_same_weights(policy, local, tmp_pat
     assert torch.allclose(weights(remote), weights(local), atol=1e-5)
 
 
-def test_a_resumed_run_draws_and_learns_the_same(policy, local, tmp_path):
-    train(policy, Wordy(), tmp_path, steps=2)
+def test_a_resumed_run_draws_and_learns_the_same(policy, local, tmp_path, monkeypatch):
+    real = GrpoStep.__call__
+
+    def stopping(step, trainer, batch):
+        return 1 / 0 if trainer.state.global_step == 2 else real(step, trainer, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(GrpoStep, "__call__", stopping)
+        train(policy, Wordy(), tmp_path)
     resumed = train(policy, Wordy(), tmp_path)
     assert rewards(resumed) == rewards(local)
     assert torch.allclose(weights(resumed), weights(local), atol=1e-5)
