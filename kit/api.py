@@ -43,7 +43,7 @@ def plan(policy: LoraPolicy, task: Task, run: Run, *, rewards: Rewards | None = 
     Whichever stage comes first does this by itself, so call it only to see the plan beforehand.
     """
     given = _rewards_for(task, rewards) if rewards else []
-    with hold(policy, task, run) as held, _naming(run, task, given):
+    with hold(policy, task, run) as held, _naming(run, held.task, given):
         if not held.plan(given):
             _say(str(run.record.plan or f"The run follows the {run.config.schedule} schedule."))
 
@@ -74,12 +74,14 @@ def evaluate(
     model = cast("LoraPolicy", policy)
     with (
         hold(model, task, run, last=stage not in ("base", "sft")) as held,
-        _naming(run, task, given),
+        _naming(run, held.task, given),
     ):
         held.plan(given)
         name = stage or stages.latest(run.path) or "base"
         return ranks.on_first(
-            lambda: evaluate_stage(model, leaks.unseen(task, run.path), run, name, split, given)
+            lambda: evaluate_stage(
+                model, leaks.unseen(held.task, run.path), run, name, split, given
+            )
         )
 
 
@@ -91,7 +93,7 @@ def warm_start(policy: LoraPolicy, task: Task, run: Run, *, rewards: Rewards | N
     from kit.train import warm_start as training
 
     given = _rewards_for(task, rewards) if rewards else []
-    with hold(policy, task, run, trains=True) as held, _naming(run, task, given):
+    with hold(policy, task, run, trains=True) as held, _naming(run, held.task, given):
         if stages.reached(run.path, "grpo"):
             done = stages.reached(run.path, "sft")
             reason = "The warm start is already done" if done else "GRPO ran with no warm start"
@@ -99,7 +101,7 @@ def warm_start(policy: LoraPolicy, task: Task, run: Run, *, rewards: Rewards | N
             return
         held.plan(given)
         held.before_training()
-        training.warm_start(policy, task, run, held.on_save)
+        training.warm_start(policy, held.task, run, held.on_save)
 
 
 def grpo(
@@ -121,7 +123,7 @@ def grpo(
         hold(
             policy, task, run, trains=True, last=True, rewards=rewards, teachers=teaching.entries()
         ) as held,
-        naming(run, task, rewards),
+        naming(run, held.task, rewards),
     ):
         if reason := why_finished(run):
             _keep_result(policy, run, reason)
@@ -135,7 +137,9 @@ def grpo(
         for stage in sorted(evaluated - _evaluated(run)) if run.config.eval_episodes else ():
             evaluate(policy, task, run, stage, rewards=rewards)
 
-        training.grpo(policy, task, run, rewards, held.on_save, lambda: _dashboard(run), teaching)
+        training.grpo(
+            policy, held.task, run, rewards, held.on_save, lambda: _dashboard(run), teaching
+        )
 
 
 def train(

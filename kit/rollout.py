@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from kit.messages import continued
 from kit.types import (
     Env,
     Episode,
@@ -22,7 +23,6 @@ from kit.types import (
     Task,
     TooLong,
     Turn,
-    continued,
     seed_of,
 )
 

@@ -65,33 +65,6 @@ def fingerprint_of(*parts: object) -> str:
     return f"{seed_of(*parts):x}"
 
 
-def with_system(
-    prompt: str | Sequence[Message], system: str, examples: Sequence[Message] = ()
-) -> list[Message]:
-    """Return a prompt as messages, with `system` put before any system message of its own.
-
-    A prompt that is text is asked after the `examples`.
-    """
-    is_text = isinstance(prompt, str)
-    messages: list[Any] = [*examples, {"role": "user", "content": prompt}] if is_text else [*prompt]
-    if not system:
-        return messages
-    own = [message["content"] for message in messages[:1] if message["role"] == "system"]
-    return [{"role": "system", "content": "\n\n".join([system, *own])}, *messages[len(own) :]]
-
-
-def split_prefill(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
-    """Take a prefill off a prompt: a last message of the assistant's, which begins the reply."""
-    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
-        return messages[:-1], messages[-1]["content"]
-    return messages, ""
-
-
-def continued(prompt: Sequence[Message], reply: str, more: Sequence[Message]) -> list[Message]:
-    """Return a conversation after a whole reply and the messages that answer it."""
-    return [*split_prefill(prompt)[0], {"role": "assistant", "content": reply}, *more]
-
-
 @dataclass(frozen=True)
 class Problem:
     """One problem. `data` is JSON, and its keys are columns that rewards can name."""

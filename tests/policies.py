@@ -50,7 +50,7 @@ def on_the_plain_path(policy):
     from kit.model.policy import LoraPolicy
 
     engine = plain_engine(policy.model)
-    return LoraPolicy(policy.model, policy.chat, policy.loaded, engine, policy.budget)
+    return LoraPolicy(policy.model, policy.renderer, policy.loaded, engine, policy.budget)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from kit.model.chat import Chat
+from kit.model.renderer import Renderer
 from kit.rollout import play
 from kit.types import Reply, Sampling
 from tests import tiny
@@ -21,7 +21,7 @@ def tokenizer(tiny_model):
 @pytest.mark.parametrize("number", ["", "{% if m.role == 'user' %}{{ loop.index }}{% endif %}"])
 def test_a_conversation_built_turn_by_turn_is_what_its_template_gives(tokenizer, number):
     tokenizer.chat_template = tiny.TEMPLATE.replace("{{ m.role }}", number + "{{ m.role }}")
-    turn = last_turn(Chatter(6), WithoutModel(Chat(tokenizer, [])))
+    turn = last_turn(Chatter(6), WithoutModel(Renderer(tokenizer, [])))
     whole = tokenizer.apply_chat_template(turn.prompt, tokenize=False, add_generation_prompt=True)
     assert tokenizer.decode(list(turn.reply.prompt_ids)) == whole
 
@@ -34,7 +34,7 @@ def test_the_messages_rendered_grow_with_the_turns_and_not_with_their_square(tok
         return render(messages, **options)
 
     tokenizer.apply_chat_template = counting
-    assert len(last_turn(Chatter(100), WithoutModel(Chat(tokenizer, []))).prompt) == 199
+    assert len(last_turn(Chatter(100), WithoutModel(Renderer(tokenizer, []))).prompt) == 199
     assert len(rendered) < 400
 
 

@@ -31,7 +31,9 @@ def _trainer(own: bool, policy: LoraPolicy, config: Config, work: Workload) -> A
         from kit.train.teachers import Teachers
         from kit.train.trl import Trainer
 
-        policy.chat.stop = frozenset()  # every reply runs to the limit, as it does for the others
+        policy.renderer.stop = (
+            frozenset()
+        )  # every reply runs to the limit, as it does for the others
         experience = Experience(Rubric(task), config)
         reference, teachers = adapter.snapshot(policy.model), Teachers([], policy, task)
         step = GrpoStep(policy, config, experience, reference, teachers)

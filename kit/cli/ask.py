@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from kit.cli.options import Backend, Json, Tools, given
+from kit.messages import with_system
 from kit.progress import Bar
-from kit.types import KitError, Query, TooLong, fingerprint_of, with_system
+from kit.types import KitError, Query, TooLong, fingerprint_of
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
@@ -145,7 +146,7 @@ class _Asker:
         policy = self.policy
         messages = with_system(prompt, policy.system, policy.example_turns)
         query = Query(self.toolbox.offered_in(messages) if self.toolbox else messages)
-        policy.check_length(policy.chat.prompt(query), policy.max_new_tokens)
+        policy.check_length(policy.renderer.prompt(query), policy.max_new_tokens)
         return prompt
 
     def _replies(self, prompts: Sequence[tuple[int, Prompt]]) -> dict[int, str]:

@@ -128,6 +128,7 @@ def hold(
             held.push = _restore_mirror(stack, run, last)
             _drop_unasked_uploads(run)
         run.follow_plan()
+        held.task = leaks.split_as_before(task, run.record.task)
         if not task.exploration:
             run.given["exploration"] = "off"
             run.read_settings()
@@ -174,6 +175,9 @@ def _restore_mirror(stack: ExitStack, run: Run, last: bool) -> Callable[[], obje
 def _register(held: Held, teachers: Sequence[Any] | None, trains: bool) -> None:
     run, task, saved = held.run, held.task, held.run.record
     parts = describe(held.policy, task, held.rewards, saved.behaviour)
+    parts["task"] = parts["task"].model_copy(
+        update={"split_by_wording": saved.task.split_by_wording}
+    )
     if teachers is not None:
         parts["teachers"] = [TeacherRecord.model_validate(teacher) for teacher in teachers]
     register(run, **parts)

@@ -28,7 +28,7 @@ def check_prompts(policy: LoraPolicy, task: Task, config: Config) -> None:
         # A token is at least a byte long, so most prompts needn't be tokenised.
         if len(text_of(messages).encode()) > room:
             try:
-                policy.check_length(policy.chat.prompt(Query(messages)), reply_tokens)
+                policy.check_length(policy.renderer.prompt(Query(messages)), reply_tokens)
             except KitError as error:
                 raise KitError(
                     f"A {problem.split} problem of {task.name} doesn't fit the model. {error} With "

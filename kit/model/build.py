@@ -9,10 +9,10 @@ import torch
 
 from kit.model import adapter, families, selftest
 from kit.model.batching import Budget
-from kit.model.chat import Chat
 from kit.model.engine import Engine
 from kit.model.plain import PlainEngine
 from kit.model.policy import Loaded, LoraPolicy
+from kit.model.renderer import Renderer
 from kit.model.sample import NotFinite
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -31,33 +31,33 @@ def build_policy(model: Any, tokenizer: Any, loaded: Loaded) -> LoraPolicy:
     ends = model.generation_config.eos_token_id
     stop = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
     loaded = replace(loaded, adapter_fingerprint=adapter.fingerprint(adapter.own(model)))
-    chat = Chat(tokenizer, stop, loaded.thinking)
+    renderer = Renderer(tokenizer, stop, loaded.thinking)
     if loaded.chat_template:  # so that an export of a base model stops where a turn ends
-        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(chat.end)
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(renderer.end)
 
     # Merging keeps an fp32 copy of the layers' weights, and on some CPUs a packed one too.
     copies = 8 * model.num_parameters(exclude_embeddings=True)
     merge = not loaded.load_in_4bit and loaded.hardware.can_spare(copies)
     plain = PlainEngine(model, DTYPES[loaded.precision], tokenizer.pad_token_id)
-    tested = families.obstacle(model) or _tested(model, chat, plain, loaded, merge)
+    tested = families.obstacle(model) or _tested(model, renderer, plain, loaded, merge)
     engine = tested if isinstance(tested, Engine) else plain
     if engine is plain:
-        selftest.measure(model, chat, plain, plain)
+        selftest.measure(model, renderer, plain, plain)
         print(line := f"Using the plain, slower path: {tested}.")
         merge, loaded = False, replace(loaded, fallbacks=(*loaded.fallbacks, line))
 
     weight_bytes = model.get_memory_footprint() + copies * merge
     tokens = loaded.hardware.batch_tokens(weight_bytes, _token_bytes(model, loaded, merge))
-    return LoraPolicy(model, chat, loaded, engine, Budget(tokens))
+    return LoraPolicy(model, renderer, loaded, engine, Budget(tokens))
 
 
 def _tested(
-    model: Any, chat: Chat, plain: PlainEngine, loaded: Loaded, merge: bool
+    model: Any, renderer: Renderer, plain: PlainEngine, loaded: Loaded, merge: bool
 ) -> Engine | str:
     """Return the fast engine, or why it can't be trusted here."""
     try:
         engine = Engine(model, plain.dtype, merge)
-        gaps = selftest.measure(model, chat, engine, plain)
+        gaps = selftest.measure(model, renderer, engine, plain)
     except Exception as error:  # whatever broke, the plain path may not depend on it
         if isinstance(error, NotFinite) and loaded.precision == "fp16":
             raise

@@ -14,29 +14,19 @@ import torch
 from torch import Tensor
 
 from kit.hardware import Hardware
+from kit.messages import continued, read_reply, with_system
 from kit.model import adapter
 from kit.model.batching import Budget
-from kit.model.chat import Chat
 from kit.model.engine import Engine, Work
 from kit.model.plain import PlainEngine
+from kit.model.renderer import Renderer
 from kit.model.sample import Completion, Request
 from kit.model.tree import Pair, Tokens, inputs_of
 from kit.progress import FractionalBar
 from kit.runs import checkpoints, stages
 from kit.runs.folder import Run
-from kit.tools.calls import read_reply
 from kit.tools.toolbox import Toolbox, Tools
-from kit.types import (
-    KitError,
-    Message,
-    Query,
-    Reply,
-    Sampling,
-    TooLong,
-    continued,
-    seed_of,
-    with_system,
-)
+from kit.types import KitError, Message, Query, Reply, Sampling, TooLong, seed_of
 
 Prompt = str | Sequence[Message]
 
@@ -74,9 +64,14 @@ class LoraPolicy:
     """A PEFT `model`, its `tokenizer`, and the `engine` that samples and scores with them."""
 
     def __init__(
-        self, model: Any, chat: Chat, loaded: Loaded, engine: Engine | PlainEngine, budget: Budget
+        self,
+        model: Any,
+        renderer: Renderer,
+        loaded: Loaded,
+        engine: Engine | PlainEngine,
+        budget: Budget,
     ) -> None:
-        self.model, self.chat, self.tokenizer = model, chat, chat.tokenizer
+        self.model, self.renderer, self.tokenizer = model, renderer, renderer.tokenizer
         self.loaded, self.engine, self.budget = loaded, engine, budget
         self._last_turn: Work | None = None  # the KV cache that a conversation goes on from
         self.system, self.max_new_tokens = "", 64  # the defaults of a call
@@ -176,7 +171,7 @@ class LoraPolicy:
         self, queries: Sequence[Query], n: int, sampling: Sampling, keep_graph: bool = False
     ) -> tuple[list[list[Reply]], Work | None]:
         """Return `n` replies to each query and, with `keep_graph`, what an update can reuse."""
-        begun = [self.chat.begin(query) for query in queries]
+        begun = [self.renderer.begin(query) for query in queries]
         prompts = [prompt for prompt, _ in begun]
         for prompt, query in zip(prompts, queries, strict=True):
             self.check_length(prompt, sampling.max_new_tokens, query)
@@ -188,17 +183,19 @@ class LoraPolicy:
         if not (sampling.retry or any(query.previous for query in queries)):
             self._last_turn = None
         completions, work = self.budget.within(lambda: self.draw(requests, sampling, keep_graph))
-        starts, stop = (start for start in begun for _ in range(n)), self.chat.stop
+        starts = (
+            (query, *start) for query, start in zip(queries, begun, strict=True) for _ in range(n)
+        )
         replies = [
             Reply(
-                self.chat.decode(c.ids, text),
+                self.renderer.read(query, c.ids, text),
                 c.ids,
                 prompt,
-                truncated=c.ids[-1] not in stop,
+                truncated=c.ids[-1] not in self.renderer.stop,
                 entropy=c.entropy,
                 log_prob=c.log_prob,
             )
-            for (prompt, text), c in zip(starts, completions, strict=True)
+            for (query, prompt, text), c in zip(starts, completions, strict=True)
         ]
         return [replies[start : start + n] for start in range(0, len(replies), n)], work
 
@@ -207,7 +204,7 @@ class LoraPolicy:
     ) -> tuple[list[Completion], Work | None]:
         # Keys and values are far smaller than activations, and a GPU gains most from one batch.
         room = self.budget.tokens * (16 if self.loaded.hardware.gpu else 4)
-        prompts, stop = [prompt for prompt, _ in requests], self.chat.stop
+        prompts, stop = [prompt for prompt, _ in requests], self.renderer.stop
         batches = list(self.engine.batches(prompts, room, sampling.max_new_tokens))
         earlier, self._last_turn = self._last_turn, None
         if len(batches) != 1:
@@ -226,7 +223,7 @@ class LoraPolicy:
             raise TooLong(
                 f"A prompt of {len(prompt)} tokens and a reply of {reply_tokens} pass the limit "
                 f"of {self.loaded.max_length}, and the kit never cuts a prompt. It ends "
-                f"{self.chat.decode(prompt)[-120:]!r}. Shorten it, or raise max_length in "
+                f"{self.renderer.decode(prompt)[-120:]!r}. Shorten it, or raise max_length in "
                 "kit.load_model if the model allows.",
                 query,
             )
@@ -251,7 +248,7 @@ class LoraPolicy:
         with tempfile.TemporaryDirectory() as folder:
             self.tokenizer.save_pretrained(folder)
             saved = {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file()}
-        saved["chat_template.jinja"] = self.chat.template.source(prompt).encode()
+        saved["chat_template.jinja"] = self.renderer.template.source(prompt).encode()
         return adapter.files(self.model, self.loaded.name) | saved
 
     def save_start(self, run: Run) -> None:

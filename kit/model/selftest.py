@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kit.model import adapter
-from kit.model.chat import Chat
 from kit.model.engine import Engine
 from kit.model.plain import PlainEngine
+from kit.model.renderer import Renderer
 from kit.model.sample import NotFinite
 from kit.types import Query, Sampling
 
@@ -38,12 +38,14 @@ class Gaps:
 EXACT, ROUGH = Gaps(2e-3, 2e-3, 1e-2), Gaps(0.25, 0.5, 0.25)
 
 
-def measure(model: Any, chat: Chat, engine: Engine | PlainEngine, plain: PlainEngine) -> Gaps:
+def measure(
+    model: Any, renderer: Renderer, engine: Engine | PlainEngine, plain: PlainEngine
+) -> Gaps:
     """Sample, score and take a gradient as a training step does, and again on the plain path.
 
     Raises NotFinite if any of it overflows.
     """
-    prompts = [chat.prompt(Query([{"role": "user", "content": text}])) for text in _QUESTIONS]
+    prompts = [renderer.prompt(Query([{"role": "user", "content": text}])) for text in _QUESTIONS]
     requests = [(prompt, seed) for prompt in prompts for seed in range(2)]
     generator = torch.Generator().manual_seed(0)
     nudged = {  # a new adapter is zero, which would hide a fault in LoRA's part
@@ -53,8 +55,10 @@ def measure(model: Any, chat: Chat, engine: Engine | PlainEngine, plain: PlainEn
     eager = torch.compiler.set_stance("force_eager")  # Unsloth would compile its layers first
     with adapter.swapped(model, nudged), torch.enable_grad(), eager:
         if engine is plain:  # `generate` can't be given what isn't finite, so look first
-            _with_gradient(model, plain.log_probs([(prompt, (chat.end,)) for prompt in prompts]))
-        completions, work = engine.generate(requests, _SAMPLING, chat.stop, None, 1024)
+            _with_gradient(
+                model, plain.log_probs([(prompt, (renderer.end,)) for prompt in prompts])
+            )
+        completions, work = engine.generate(requests, _SAMPLING, renderer.stop, None, 1024)
         pairs = [(prompt, c.ids) for (prompt, _), c in zip(requests, completions, strict=True)]
         scores, gradient = _with_gradient(model, engine.log_probs(pairs, 1.0, work))
         expected, wanted = _with_gradient(model, plain.log_probs(pairs))

@@ -16,8 +16,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from kit.tools.calls import call_of, read_reply
-from kit.types import KitError, Message, split_prefill
+from kit.messages import call_of, read_reply, split_prefill, tools_of
+from kit.model.parser import Parser
+from kit.types import KitError, Message
 
 MARK = "kit7mark7kit"
 USER: Message = {"role": "user", "content": "Hi"}
@@ -42,6 +43,20 @@ def _offering(name: str) -> Message:
     return {**USER, "tools": [{"type": "function", "function": function}]}
 
 
+def _result(text: str) -> Message:
+    return {"role": "tool", "name": "echo", "tool_call_id": "call00000", "content": text}
+
+
+def _thinking(thought: str) -> Message:
+    return {"reasoning_content": thought, "thinking": thought}  # templates read one or the other
+
+
+def _split_thought(reply: str) -> tuple[str, str]:
+    """Take a thought in <think> tags off the front of a demonstration."""
+    found = re.match(r"(?s)\s*<think>(.*?)</think>\s*", reply)
+    return (found[1].strip(), reply[found.end() :]) if found else ("", reply)
+
+
 class Template:
     """A tokenizer's chat template. The `tools` of a message are offered to the model."""
 
@@ -52,6 +67,9 @@ class Template:
         if MARK not in asking:
             raise KitError("The chat template leaves out the user's message. Give a whole one.")
         self._after_user = asking.partition(MARK)[2]
+        # What comes between a prompt and an answer: a space, a channel's name or an empty thought.
+        self._before_answer = self._around(REPLY | {"content": MARK})[0]
+        self.lead = "" if _THOUGHT.search(self._before_answer) else self._before_answer
         opens = bool(self.prompt([USER])[1])
         self.thinks = thinking or opens
         off = dict.fromkeys(_SWITCHES, False)
@@ -66,36 +84,82 @@ class Template:
         messages, prefill = split_prefill(messages)
         if marked_up := self._as_written(messages):
             return self.begin(marked_up[0], marked_up[1] + prefill)
-        text = self.apply(messages, True)
-        if prefill:  # some templates put a space before a reply, but not at the end of a prompt
-            spaced = self.apply([*messages, {**REPLY, "content": MARK}]).partition(MARK)[0]
-            text = spaced if spaced.rstrip(" ") == text else text
-        return self.begin(text, prefill)
+        return self.begin(self.apply(messages, True) + self.lead * bool(prefill), prefill)
 
-    @staticmethod
-    def begin(text: str, prefill: str) -> tuple[str, str]:
+    def begin(self, text: str, prefill: str) -> tuple[str, str]:
         """Add a prefill to a prompt. A thought that the prompt leaves open is part of the reply."""
+        if self.thought_marks and text.endswith(opening := self.thought_marks[0]):
+            return text + prefill, opening + prefill
         thought = _THOUGHT.search(text, max(len(text) - 80, 0))
         if thought and prefill.lstrip().startswith(f"<{thought[1]}>"):
             return text[: thought.start()] + prefill, prefill
         return text + prefill, (thought[0] if thought and not thought[2] else "") + prefill
 
-    @staticmethod
-    def continuation(begun: str, reply: str) -> str:
-        """Return what a model has to write after `begun` to give a reply."""
+    def continuation(self, begun: str, reply: str) -> str:
+        """Return what a model has to write after `begun` to give a reply, in its own markup."""
+        thought, answer = _split_thought(reply)
+        if self.thought_marks and (thought or begun == self.thought_marks[0]):
+            reply = thought.join(self.thought_marks) + answer
+        elif not begun:  # a tokenizer adds a first word's space by itself
+            before = self.lead if thought else self._before_answer
+            return before + reply if before.strip(" ") else reply
         if reply.startswith(begun):
             return reply.removeprefix(begun)
         if reply.startswith(begun.rstrip()):
             return reply.removeprefix(begun.rstrip()).lstrip()
-        thought = _THOUGHT.search(begun)
-        if thought and not thought[2] and f"</{thought[1]}>" not in reply:
-            return f"</{thought[1]}>\n\n{reply}"
+        opened = _THOUGHT.search(begun)
+        if opened and not opened[2] and f"</{opened[1]}>" not in reply:
+            return f"</{opened[1]}>\n\n{reply}"
         return f" {reply.lstrip()}" if re.search(r"[\w:.,]\Z", begun) else reply
 
     def written(self, before: Sequence[Message], reply: Message) -> str:
         """Return a reply as the template writes it, with the end of its turn."""
-        heading = self.apply([*before, {**REPLY, "content": MARK}]).partition(MARK)[0]
-        return self.apply([*before, reply]).removeprefix(heading)
+        thought, answer = _split_thought(reply["content"])
+        if thought and self.thought_marks:
+            reply = reply | _thinking(thought) | {"content": answer}
+        whole, (prompt, begun) = self.apply([*before, reply]), self.prompt(before)
+        if whole.startswith(prompt):
+            return begun + whole.removeprefix(prompt)
+        return whole.rpartition(self._headings[1])[2].lstrip()
+
+    @cached_property
+    def thought_marks(self) -> tuple[str, str] | None:
+        """Return the markup before a thought and after it, unless that is a tag like <think>."""
+        thinking = REPLY | _thinking(MARK)
+        with suppress(KitError):
+            opening, rest = self._around(thinking | {"content": "." + MARK})
+            closing, found, _ = rest.partition("." + MARK)
+            if not found:  # some templates keep a thought only before a call
+                opening, rest = self._around(calling("echo") | _thinking(MARK))
+                closing, found, _ = rest.partition(self._around(calling(MARK))[0] or MARK)
+            if found and opening.strip() and not _THOUGHT.search(opening):
+                return opening, closing
+        return None
+
+    @cached_property
+    def parser(self) -> Parser | None:
+        """Return the parser of this template's replies, if Transformers or TRL has one."""
+        call = None
+        if "calls" not in self._missing:
+            call = self._around(calling("echo", MARK), _offering("echo"))
+        return Parser.of(self.tokenizer, call and call[0] + MARK + call[1], {"text": MARK})
+
+    def call_ending(self) -> tuple[str, str]:
+        """Return the text after a call's last argument, and what follows it before the result."""
+        if {"calls", "results"} & {*self._missing}:
+            return "", ""
+        turns = [_offering("echo"), calling("echo", MARK), _result("Hi")]
+        alone, answered = (self._fill(t, self._switches, False) for t in (turns[:2], turns))
+        ending = alone.partition(MARK)[2]
+        return ending, answered.partition(MARK)[2].removeprefix(ending)
+
+    def _around(self, reply: Message, user: Message = USER) -> tuple[str, str]:
+        """Return what follows a prompt up to the mark in its reply, and what follows the mark."""
+        prompt, whole = (self._fill([user, reply][:n], self._switches, n == 1) for n in (1, 2))
+        before, found, after = whole.partition(MARK)
+        if not found:
+            return "", ""
+        return before.removeprefix(prompt) if before.startswith(prompt) else "", after
 
     def apply(self, messages: Sequence[Message], ask: bool = False) -> str:
         """Render a conversation, and with `ask` the heading of the next reply."""
@@ -109,7 +173,7 @@ class Template:
             for name, on in self._switches.items()
             if self._fill([USER], {name: on}) != self._fill([USER], {})
         ]
-        return "".join([*defaults, self._preamble(prompt), self._own(_tools_of(prompt))])
+        return "".join([*defaults, self._preamble(prompt), self._own(tools_of(prompt))])
 
     def _own(self, tools: object) -> str:
         return str(self.tokenizer.get_chat_template(tools=tools))
@@ -121,7 +185,7 @@ class Template:
         ask: bool = True,
         preamble: str = "",
     ) -> str:
-        tools = _tools_of(messages)
+        tools = tools_of(messages)
         try:
             text = self.tokenizer.apply_chat_template(
                 [{k: v for k, v in message.items() if k not in _OFFER} for message in messages],
@@ -166,11 +230,10 @@ class Template:
 
     @cached_property
     def _missing(self) -> list[str]:
-        result = {"role": "tool", "name": "echo", "tool_call_id": "call00000", "content": MARK}
         trials = {
             "tools": [_offering(MARK)],
-            "calls": [_offering("echo"), calling("echo", MARK), {**result, "content": "Hi"}],
-            "results": [_offering("echo"), calling("echo"), result],
+            "calls": [_offering("echo"), calling("echo", MARK), _result("Hi")],
+            "results": [_offering("echo"), calling("echo"), _result(MARK)],
         }
         shown = []
         for part, messages in trials.items():
@@ -181,8 +244,9 @@ class Template:
 
     @cached_property
     def _calls_are_readable(self) -> bool:
-        call = calling("echo", "Hi")
-        return bool(read_reply(self.written([_offering("echo")], call)) == call)
+        written = "Hi".join(self._around(calling("echo", MARK), _offering("echo")))
+        by_pattern = read_reply(written).get("tool_calls") == calling("echo", "Hi")["tool_calls"]
+        return by_pattern or bool(self.parser and self.parser.reads_calls)
 
     def _as_written(self, messages: Sequence[Message]) -> tuple[str, str] | None:
         """If a prompt holds the template's markup already, return it and the reply it begins."""
@@ -199,7 +263,7 @@ class Template:
             return None
         if any(message["role"] == "assistant" for message in messages):
             return None
-        if len(messages) > 1 or _tools_of(messages):
+        if len(messages) > 1 or tools_of(messages):
             raise KitError(
                 "A prompt holds chat markup already, so no system message or tools can be added "
                 f"to it. Leave those out, or give the prompt as messages. It begins {text[:60]!r}."
@@ -229,7 +293,3 @@ class Template:
 
         before_user = self.apply([USER, reply, user]).split(MARK)[1]
         return heading(before_user, USER, reply), heading(_THOUGHT.sub("", self._after_user), user)
-
-
-def _tools_of(messages: Sequence[Message]) -> Any:
-    return next((message["tools"] for message in messages if message.get("tools")), None)

@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from kit.messages import read_reply
 from kit.rewards.extract import (
     REASON,
     as_text,
@@ -107,10 +108,30 @@ def _best(same: Callable[[str, str, bool], bool], completion: str, answer: objec
     accepted = list(filter(None, map(gold, references(answer))))
     if not accepted:
         return None
+    if calls := [_calls(text) for text in references(answer) if _is_call(text)]:
+        return float(any(_same_calls(_calls(completion), wanted) for wanted in calls))
     if (found := final_answer(completion, any(map(REASON.search, accepted)))) is None:
         return 0.0
     whole_list = isinstance(answer, list | tuple) and _same_text(as_text(answer), *found)
     return float(whole_list or any(same(expected, *found) for expected in accepted))
+
+
+def _calls(text: str) -> list[dict[str, Any]]:
+    return [call["function"] for call in read_reply(text).get("tool_calls", ())]
+
+
+def _is_call(answer: str) -> bool:
+    """Say whether a row's answer is a tool call, as `write_reply` puts one."""
+    return "<tool_call>" in answer and any(call["name"] for call in _calls(answer))
+
+
+def _same_calls(given: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> bool:
+    """Compare names and arguments. The calls of one reply may come in any order."""
+
+    def count(call: object, calls: list[dict[str, Any]]) -> int:
+        return sum(_same_json(call, other) for other in calls)
+
+    return len(given) == len(wanted) and all(count(c, given) == count(c, wanted) for c in wanted)
 
 
 def _same_text(expected: str, given: str, marked: bool) -> bool:

@@ -81,10 +81,14 @@ def _built(script: str, reference: str, seconds: float) -> list[bytes]:
         sqlite3.SQLITE_ATTACH: sqlite3.SQLITE_DENY,
         sqlite3.SQLITE_PRAGMA: sqlite3.SQLITE_IGNORE,
     }
+
+    def authorize(action: int, *details: object) -> int:
+        return rules.get(action, sqlite3.SQLITE_OK)
+
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
         database.execute(f"PRAGMA max_page_count = {_MOST_PAGES}")
         database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MOST_BYTES[sqlite3.SQLITE_LIMIT_LENGTH])
-        database.set_authorizer(lambda action, *details: rules.get(action, sqlite3.SQLITE_OK))
+        database.set_authorizer(authorize)
         _stop_after(database, seconds)
         database.executescript(script)
         names = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
@@ -99,6 +103,7 @@ def _built(script: str, reference: str, seconds: float) -> list[bytes]:
                 fill(database, tables, reference, filling)
             database.set_authorizer(None)
             built.append(database.serialize())
+            database.set_authorizer(authorize)
             if is_empty:
                 database.execute("ROLLBACK TO empty")
         return built

@@ -8,14 +8,10 @@ import unicodedata
 from contextlib import suppress
 from typing import Any
 
+from kit.messages import answer_of
 from kit.rewards.formats import parse_json
 from kit.rewards.quantities import NEGATION, number, plain_maths
 
-# Everything up to the end of the last thought, and a thought that never ends.
-_THOUGHT = re.compile(
-    r"(?is)\A.*(?:</(?:think|reasoning)>|<channel\|>|<\|channel\|>final<\|message\|>)"
-    r"|(?:<(?:think|reasoning)>|<\|channel>thought|<\|channel\|>analysis).*"
-)
 _TAGGED = re.compile(r"(?is)<answer>((?:(?!<answer>).)*?)</answer>")
 _FENCED = re.compile(r"(?s)```(?:[\w+-]*[ \t\r]*\n|(?i:sql|json) )?(.*?)```")
 _WIDEST_FENCE = re.compile(r"(?s)```(?i:json)?(.*)```")
@@ -78,7 +74,7 @@ def _stated(text: str) -> list[str]:
 
 def final_answer(reply: str, with_reason: bool = False) -> tuple[str, bool] | None:
     """Return the answer and whether it was marked as one, or None if the reply gives several."""
-    text, marked = _THOUGHT.sub("", reply), False
+    text, marked = answer_of(reply), False
     stated = _STATED.findall if with_reason else _stated
     for find in (_TAGGED.findall, _boxed, _hashed, stated):
         if found := find(text):
@@ -91,7 +87,7 @@ def final_answer(reply: str, with_reason: bool = False) -> tuple[str, bool] | No
 
 def code_blocks(reply: str) -> list[str]:
     """Return the fenced blocks of a reply's answer, or the whole answer if it has none."""
-    text = _THOUGHT.sub("", reply)
+    text = answer_of(reply)
     text = (_TAGGED.findall(text) or [text])[-1]
     return [block.strip() for block in _FENCED.findall(text) or [text]]
 
@@ -101,7 +97,7 @@ def json_in(reply: str) -> Any:
 
     The whole text is tried before any mark in it, since a JSON string may hold a fence or a tag.
     """
-    answer = _THOUGHT.sub("", reply)
+    answer = answer_of(reply)
     fenced = [*_WIDEST_FENCE.findall(answer), *reversed(code_blocks(reply))]
     for text in (reply, reply.strip().strip("`").removeprefix("json"), answer, *fenced):
         with suppress(ValueError, RecursionError):

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kit.messages import answer_of
 from kit.rewards.extract import as_text
 from kit.rewards.threads import each
 from kit.types import KitError, Policy, Query, Sampling
@@ -31,7 +32,7 @@ _UNFINISHED = "the judge used its"
 
 def _read_verdict(verdict: str, scale: int) -> _Judgement:
     """Turn the judge's words into a score from 0 to 1."""
-    text = re.sub(r"(?s)\A.*</think>", "", verdict).replace("*", "").strip()
+    text = answer_of(verdict).replace("*", "").strip()
     if scale == 1 and (word := re.match(r"(?i)\W*(?:\w+:\s*)?(yes|no)\b", text)):
         return float(word[1].lower() == "yes")
     marks = re.findall(rf"(?i)\b(?:score|rating|mark)\"?(?: is|:| of)?\s*{_MARK}", text)

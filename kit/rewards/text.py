@@ -7,6 +7,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from kit.messages import answer_of
 from kit.rewards.answers import references
 from kit.rewards.extract import final_answer, normalise
 from kit.rewards.formats import made_by
@@ -26,7 +27,7 @@ def similarity(completion: str, answer: object) -> float | None:
     """Return the F1 of character 1- to 4-grams, from 0 to 1. It needs no spaces between words."""
 
     def letters(text: str) -> str:
-        found = final_answer(text) if "<answer>" in text or "</think>" in text else None
+        found = final_answer(text) if "<answer>" in text or answer_of(text) != text else None
         return normalise(found[0] if found else text).replace(" ", "")
 
     def f1(reference: str) -> float:

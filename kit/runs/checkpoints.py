@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import shutil
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +17,7 @@ MARKER = "complete.json"
 WEIGHTS = "adapter_model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
+_CONFIG = "adapter_config.json"
 _PREFIXES = {"grpo": "step-", "sft": "sft-step-"}
 
 
@@ -36,7 +37,7 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
     if listing(folder) is not None:
         _write_in_place(spare_of(folder), files)
     _write_in_place(folder, files)
-    remove(spare_of(folder))
+    _delete(spare_of(folder), [MARKER, *files])
 
 
 def _write_in_place(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -57,8 +58,7 @@ def _write_in_place(folder: Path, files: Mapping[str, bytes]) -> None:
 
 def _delete(folder: Path, names: Iterable[str]) -> None:
     for name in names:
-        if Path(name).name == name:  # a marker from someone else could name any path
-            delete(folder / name)
+        delete(folder / name)
     with suppress(OSError):
         folder.rmdir()
 
@@ -73,23 +73,22 @@ def recover(run: Path) -> None:
     for spare in [*run.glob(".adapter.new"), *run.glob("checkpoints/.*.new")]:
         if damage(spare) is None:
             _write_in_place(spare.with_name(spare.stem.removeprefix(".")), read(spare))
-        remove(spare)
+        _delete(spare, [MARKER, *os.listdir(spare)])  # it is hidden, so all of it is the kit's
 
 
 def remove(folder: Path) -> None:
-    if folder.exists():
-        for path in (folder / MARKER, *folder.iterdir()):
-            if not path.is_dir():
-                delete(path)
-        shutil.rmtree(folder)
+    """Delete what the kit wrote in a folder, and the folder unless the user keeps a file in it."""
+    _delete(folder, [MARKER, *(listing(folder) or ()), WEIGHTS, OPTIMIZER, STATE, _CONFIG])
 
 
 def listing(folder: Path) -> dict[str, Any] | None:
     """Return the sizes and hashes in a folder's marker, or None if it was never completed."""
     try:
-        return dict(json.loads((folder / MARKER).read_bytes())["files"])
+        files = dict(json.loads((folder / MARKER).read_bytes())["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
+    # A marker from someone else could name any path.
+    return files if all(Path(name).name == name not in ("", "..") for name in files) else None
 
 
 def damage(folder: Path) -> str | None:

@@ -50,6 +50,7 @@ class TaskRecord(_Part):
     source: TaskSource | None = None  # None for a task that was made in code
     fingerprint: str = ""  # of the task's data
     fingerprint_has_code: bool = False  # as it did in format 1, for a user's own environment
+    split_by_wording: bool = False  # before format 4, a prompt's wording chose its row's split
     system: str | None = ""
     example_turns: list[dict[str, Any]] = []
     max_new_tokens: int = 0
@@ -171,6 +172,7 @@ def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     saved, exploration = _with_four_layout_levels(saved), "on" if aided else "off"
     return saved | {
         "format": 4,  # it never had format 3's exploration rule
+        "task": {**saved.get("task", {}), "split_by_wording": True},
         "config": {"schedule": "smoke", **saved.get("config", {}), "exploration": exploration},
         "aids": [aid] if aided else [],
     }
@@ -192,7 +194,11 @@ def _from_format_3(saved: dict[str, Any]) -> dict[str, Any]:
     )
     had_it = saved.get("rewards") and (was_on or any("exploration" in line for line in changes))
     aid = "It was saved under an older exploration rule, which forgave failed replies' penalties."
-    return saved | {"format": 4, "aids": [*saved.get("aids", []), *([aid] if had_it else [])]}
+    return saved | {
+        "format": 4,
+        "task": {**saved.get("task", {}), "split_by_wording": True},
+        "aids": [*saved.get("aids", []), *([aid] if had_it else [])],
+    }
 
 
 _MIGRATIONS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from itertools import combinations
 
+from kit.messages import answer_of
 from kit.types import Message, Policy, Problem, Scripted, Step, Task, seed_of
 
 # No split offers another's three digits. Each triple comes with all three secrets, so a policy
@@ -29,7 +30,7 @@ class GuessEnv:
         ]
 
     def step(self, reply: str) -> Step:
-        match = re.fullmatch(r"\D*([0-9])\D*", reply)
+        match = re.fullmatch(r"\D*([0-9])\D*", answer_of(reply))
         guess = int(match[1]) if match else None
         solved, info = guess == self.secret, {"valid": guess is not None}
         if self.hint:

@@ -8,26 +8,45 @@ has ever been in its training split. Generated tasks need none of this: their sp
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 
 from kit.runs.files import read_json, write_json
+from kit.runs.record import TaskRecord
 from kit.tasks.data.dataset import DatasetTask
-from kit.tasks.data.splits import question_id
-from kit.tasks.mixture import Mixture, parts_of
+from kit.tasks.mixture import Mixture
 from kit.tasks.tools import ToolTask
 from kit.types import KitError, Task, fingerprint_of
 
 FILE = "trained.json"
 
 
+def _with_tables(task: Task, change: Callable[[DatasetTask], DatasetTask]) -> Task:
+    """Return the task with each table in it changed, however it is wrapped."""
+    if isinstance(task, Mixture):
+        return task.with_parts({name: _with_tables(p, change) for name, p in task.parts.items()})
+    if isinstance(task, ToolTask):
+        return task.around(_with_tables(task.task, change))
+    return change(task) if isinstance(task, DatasetTask) else task
+
+
+def split_as_before(task: Task, saved: TaskRecord) -> Task:
+    """Return the task with the splits that a saved run has."""
+    return _with_tables(task, DatasetTask.split_by_wording) if saved.split_by_wording else task
+
+
 def note_training(task: Task, run_path: Path) -> None:
     """Add the task's training questions to those that the run has trained on."""
-    parts = [part.task if isinstance(part, ToolTask) else part for part in parts_of(task).values()]
-    datasets = [part for part in parts if isinstance(part, DatasetTask)]
-    questions = {question_id(record) for part in datasets for record in part.splits["train"]}
     known = set(read_json(run_path / FILE) or ())
-    if not questions <= known:
-        write_json(run_path / FILE, sorted(known | questions))
+    count = len(known)
+
+    def note(table: DatasetTask) -> DatasetTask:
+        known.update(*map(table.ids_of, table.splits["train"]))
+        return table
+
+    _with_tables(task, note)
+    if len(known) > count:
+        write_json(run_path / FILE, sorted(known))
 
 
 def unseen(task: Task, run_path: Path, testing: bool = True) -> Task:
@@ -35,21 +54,13 @@ def unseen(task: Task, run_path: Path, testing: bool = True) -> Task:
 
     If it is for `testing`, and not only for validation, say how many test questions that leaves.
     """
-    return _without(task, set(read_json(run_path / FILE) or ()), testing)
+    trained = set(read_json(run_path / FILE) or ())
+    return _with_tables(task, lambda table: _without(table, trained, testing))
 
 
-def _without(task: Task, trained: set[str], testing: bool) -> Task:
-    if isinstance(task, Mixture):
-        parts = {name: _without(part, trained, testing) for name, part in task.parts.items()}
-        return task if parts == task.parts else Mixture(parts)
-    inner = _without(task.task, trained, testing) if isinstance(task, ToolTask) else task
-    if isinstance(task, ToolTask) and inner is not task.task:
-        task = copy.copy(task)
-        task.task, task.fingerprint = inner, fingerprint_of(task.fingerprint, inner.fingerprint)
-    if not isinstance(task, DatasetTask):
-        return task
+def _without(task: DatasetTask, trained: set[str], testing: bool) -> DatasetTask:
     kept = {
-        split: [record for record in task.splits[split] if question_id(record) not in trained]
+        split: [record for record in task.splits[split] if trained.isdisjoint(task.ids_of(record))]
         for split in ("validation", "test")
     }
     if all(len(records) == task.size(split) for split, records in kept.items()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -69,13 +70,20 @@ class Mixture(Task):
         self.demonstrates = kinds.pop() if len(kinds) == 1 else mixed
         score_names = {task.score_name for task in tasks}
         self.score_name = score_names.pop() if len(score_names) == 1 else "score"
-        described = [(task.name, task.fingerprint, task.system) for task in tasks]
-        self.fingerprint = fingerprint_of(described)
+        self.fingerprint = _fingerprint(parts)
         self.rewards = tuple(
             replace(reward, name=f"{name}_{reward.name}", task=name)
             for name, task in parts.items()
             for reward in map(as_reward, task.rewards)
         )
+
+    def with_parts(self, parts: Mapping[str, Task]) -> Mixture:
+        """Return this mixture over the same parts, with other problems in them."""
+        if parts == self.parts:
+            return self
+        other = copy.copy(self)
+        other.parts, other.fingerprint = dict(parts), _fingerprint(parts)
+        return other
 
     def _inner(self, problem: Problem) -> tuple[str, Task, Problem]:
         index, place = divmod(problem.index, len(self.parts))
@@ -115,6 +123,10 @@ class Mixture(Task):
     def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool | None:
         own = {name: value for name, value in scores.items() if value is not None}
         return self.parts[sample.columns["task"]].solved(sample, own or scores)
+
+
+def _fingerprint(parts: Mapping[str, Task]) -> str:
+    return fingerprint_of([(task.name, task.fingerprint, task.system) for task in parts.values()])
 
 
 def parts_of(task: Task) -> Mapping[str, Task]:

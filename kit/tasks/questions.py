@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from kit.messages import with_system
 from kit.rewards import accuracy
 from kit.rewards.answers import gold, references
 from kit.types import (
@@ -20,7 +21,6 @@ from kit.types import (
     Step,
     Task,
     seed_of,
-    with_system,
 )
 
 _SPLIT_BY_HASH = ("train", "train", "train", "validation", "test")

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kit.messages import read_reply, write_reply
 from kit.rollout import messages_of
 from kit.tasks.data.columns import named
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.messages import messages_in
-from kit.tools.calls import read_reply, write_reply
 from kit.tools.toolbox import Toolbox
 from kit.types import (
     Demonstrates,
@@ -86,8 +87,20 @@ class ToolTask(Task):
         self.max_turns = toolbox.iterations + 1
         least = 0 if isinstance(task, DatasetTask) else _CALL_TOKENS  # data has its own option
         self.max_new_tokens = max(task.max_new_tokens, least)
-        limits = (toolbox.iterations, toolbox.characters)
-        self.fingerprint = fingerprint_of(task.fingerprint, toolbox.schemas, limits)
+        self.fingerprint = self._fingerprint()
+
+    def _fingerprint(self) -> str:
+        limits = (self.toolbox.iterations, self.toolbox.characters)
+        return fingerprint_of(self.task.fingerprint, self.toolbox.schemas, limits)
+
+    def around(self, task: Task) -> ToolTask:
+        """Return these tools around the same task, with other problems in it."""
+        if task is self.task:
+            return self
+        other = copy.copy(self)
+        other.task = task
+        other.fingerprint = other._fingerprint()
+        return other
 
     @property
     def system(self) -> str:

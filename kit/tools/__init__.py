@@ -1,1 +1,1 @@
-"""Python functions that a model may call: reading its calls, and answering them."""
+"""Python functions that a model may call: their schemas, and answering its calls."""

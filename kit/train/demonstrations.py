@@ -33,7 +33,7 @@ class _Demonstrator:
             texts = [self.task.demonstrate(query.env, rng, self.expert) or "" for _ in range(n)]
             if not all(text.strip() for text in texts):
                 raise _NoDemonstration
-            groups.append([self.policy.chat.reply(query, text) for text in texts])
+            groups.append([self.policy.renderer.reply(query, text) for text in texts])
             longest = max(len(reply.ids) for reply in groups[-1])
             self.policy.check_length(groups[-1][0].prompt_ids, longest)
         return groups

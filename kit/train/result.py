@@ -29,7 +29,7 @@ def save_result(policy: LoraPolicy, task: Task, run: Run, step: int, last_step: 
     """Save the policy, which has the weights of `step`, as the result of `last_step` steps."""
     prompt = first_prompt(task, task.problem("train", 0, 0))
     files = policy.files(prompt)
-    probe = _probe(policy, task, run, Query(prompt)) | {"stop": sorted(policy.chat.stop)}
+    probe = _probe(policy, task, run, Query(prompt)) | {"stop": sorted(policy.renderer.stop)}
     files["probe.json"] = json.dumps(probe).encode()
     files[checkpoints.STATE] = json.dumps({"step": step, "last_step": last_step}).encode()
     folder = run.path / "adapter"

@@ -188,7 +188,7 @@ class Trainer(_KitSteps, GRPOTrainer):  # type: ignore[misc, valid-type]
         dataset = Dataset.from_dict({"prompt": placeholders})
         super().__init__(policy, step, args, train_dataset=dataset, reward_funcs=[_total])
         self.args.beta = config.beta
-        self.eos_token_ids = sorted(policy.chat.stop)
+        self.eos_token_ids = sorted(policy.renderer.stop)
 
     def _copy_with(self, **attributes: object) -> Any:
         """Return a shallow copy. TRL's own metrics go to it, as they'd miss the skipped rows."""

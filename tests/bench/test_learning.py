@@ -63,7 +63,7 @@ def test_replies_to_a_table_end_just_past_its_longest_label(command, tiny_model,
     quick = "--arm kit --minutes 0.001 --warm-start-steps 1 --eval-episodes 2 --group-size 2"
     words = f"--task table --table tickets.csv {quick}".split()
     assert command("bench", "--learning", "--model", tiny_model, *words)[0] == 0
-    longest = kit.load_model(tiny_model, backend="transformers").chat.encode(labels[1])
+    longest = kit.load_model(tiny_model, backend="transformers").renderer.encode(labels[1])
     assert kit.Run(FOLDER / "table" / "kit").config.max_new_tokens == len(longest) + 2
 
 

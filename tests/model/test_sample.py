@@ -29,14 +29,14 @@ def distribution(policy, tokens, sampling):
 def test_greedy_replies_equal_those_of_generate(architecture):
     policy, requests = load(architecture), [(prompt, 0) for prompt in PROMPTS]
     sampling = Sampling(14, temperature=0)
-    plain, _ = plain_engine(policy.model).generate(requests, sampling, policy.chat.stop)
+    plain, _ = plain_engine(policy.model).generate(requests, sampling, policy.renderer.stop)
     assert [d.ids for d in policy.draw(requests, sampling)[0]] == [d.ids for d in plain]
 
 
 def test_each_sampled_token_comes_from_the_models_distribution_for_its_own_reply(architecture):
     """Replies fork, merge and retire; a wrong cache or mask would show in their entropies."""
     policy, sampling = load(architecture), Sampling(10, top_k=3)
-    policy.chat.stop = frozenset(range(0, 700, 6))
+    policy.renderer.stop = frozenset(range(0, 700, 6))
     requests = [(PROMPTS[seed % 5 % 3], seed) for seed in range(20)]
     drawn, _ = policy.draw(requests, sampling)
     assert len({len(d.ids) for d in drawn}) > 2
@@ -47,7 +47,7 @@ def test_each_sampled_token_comes_from_the_models_distribution_for_its_own_reply
         assert (logits.topk(3).indices == torch.tensor(reply.ids)[:, None]).any(1).all()
         entropy = torch.distributions.Categorical(logits=logits).entropy().mean()
         assert reply.entropy == pytest.approx(float(entropy), abs=1e-4)
-        assert not set(reply.ids[:-1]) & policy.chat.stop
+        assert not set(reply.ids[:-1]) & policy.renderer.stop
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_each_sampled_token_comes_from_the_models_distribution_for_its_own_reply
     [Sampling(2, 0.25), Sampling(2, 1.3, top_k=5), Sampling(2, 0.4, 0.5), Sampling(2, 0.8, 0.7, 8)],
 )
 def test_pairs_of_tokens_follow_the_models_distribution(policy, sampling):
-    policy.chat.stop, draws = frozenset(), 4000
+    policy.renderer.stop, draws = frozenset(), 4000
     drawn, _ = policy.draw([(PROMPTS[0], seed) for seed in range(draws)], sampling)
     counts, first = Counter(d.ids for d in drawn), distribution(policy, PROMPTS[0], sampling)
     second = {a: distribution(policy, (*PROMPTS[0], a), sampling) for a in {a for a, _ in counts}}
@@ -98,7 +98,7 @@ def test_sampling_halves_its_batch_when_memory_runs_out(policy, monkeypatch, cap
 def test_a_conversation_extends_the_ids_that_were_sampled(policy):
     (first,) = policy.sample([ask("Hello")], 1, Sampling(5))[0]
     more = [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Again"}]
-    ids = policy.chat.prompt(Query(ask("Hello").messages + more, previous=first))
+    ids = policy.renderer.prompt(Query(ask("Hello").messages + more, previous=first))
     before = first.prompt_ids + first.ids
     assert ids[: len(before)] == before
     glue = policy.tokenizer.decode(list(ids[len(before) :]))

@@ -78,7 +78,7 @@ def test_replies_just_drawn_are_scored_without_redoing_their_products(
     architecture, stranger, monkeypatch
 ):
     policy = load(architecture)
-    policy.chat.stop = frozenset(range(0, 300, 5))
+    policy.renderer.stop = frozenset(range(0, 300, 5))
     pairs, work = sampled(policy, [prompt for prompt, _ in ragged(0)], Sampling(20, top_k=3))
     pairs = pairs[:2:-1]
     assert len({len(reply) for _, reply in pairs}) > 1

@@ -18,10 +18,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import AutoConfig, AutoTokenizer
 
 import kit
-from kit.model.chat import Chat
+from kit.messages import with_system
+from kit.model.renderer import Renderer
 from kit.publishing.export import convert, prompts
 from kit.publishing.export.llama_cpp import ServedPolicy, serving
-from kit.types import KitError, Query, Sampling, with_system
+from kit.types import KitError, Query, Sampling
 from tests import tiny
 from tests.policies import BY_LAYER, LLAMA3, WINDOWED, YARN
 
@@ -62,7 +63,7 @@ def build(folder, family, like):
 def written(folder, system="", quantization="f16"):
     """Convert the model in a folder, and return the file and the kit's Chat."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    config, chat = AutoConfig.from_pretrained(folder), Chat(tokenizer, [tokenizer.eos_token_id])
+    config, chat = AutoConfig.from_pretrained(folder), Renderer(tokenizer, [tokenizer.eos_token_id])
     assert convert.obstacle(config, tokenizer) is None
     template, file = prompts.chat_template(chat, system, False), folder / "model.gguf"
     convert.write(folder, config, chat, template, "tiny", quantization, file)

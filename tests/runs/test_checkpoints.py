@@ -90,3 +90,18 @@ def test_a_flush_that_fails_only_warns(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "google.colab.drive", colab)
     drive.flush()
     assert "timed out" in capsys.readouterr().out
+
+
+def test_pruning_leaves_a_file_that_the_user_put_in_a_checkpoint(tmp_path):
+    for step in (1, 2, 3):
+        checkpoints.write(checkpoints.folder_of(tmp_path, step), {checkpoints.WEIGHTS: b"w"})
+    (notes := checkpoints.folder_of(tmp_path, 1) / "notes.txt").write_text("Mine.")
+    for _ in range(2):
+        checkpoints.prune(tmp_path, 2, None)
+        assert list(notes.parent.iterdir()) == [notes]
+
+
+@pytest.mark.parametrize("name", ["../secret", "/etc/hostname", "..", ""])
+def test_a_marker_that_names_another_place_counts_for_nothing(tmp_path, name):
+    (tmp_path / checkpoints.MARKER).write_text(json.dumps({"files": {name: {}}}))
+    assert checkpoints.read(tmp_path) == {} and checkpoints.damage(tmp_path)

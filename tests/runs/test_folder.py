@@ -50,7 +50,7 @@ def test_a_row_cut_short_is_dropped_and_non_finite_numbers_stay_json(tmp_path):
 def test_an_older_run_without_answers_doesnt_gain_a_label_column(tmp_path):
     rows = "".join(f"Write about thing {n},{'ab'[n % 2]}\n" for n in range(12))
     (file := tmp_path / "prompts.csv").write_text(f"prompt,category\n{rows}")
-    before = kit.load_task(file, answer="").fingerprint
+    before = kit.load_task(file, answer="").split_by_wording().fingerprint
     task = {"name": file.name, "source": {"source": str(file)}, "fingerprint": before}
     (tmp_path / "run.json").write_text(json.dumps({"format": 2, "task": task}))
     run = kit.Run(tmp_path)

@@ -22,7 +22,7 @@ def main(path, count=20):
     run = kit.Run(path)
     task, policy = task_for(run), kit.load_model(run)
     prompts = [first_prompt(task, task.problem("test", 0, index)) for index in range(int(count))]
-    expected, form = policy(prompts), policy.chat.render(form_of(task).messages)
+    expected, form = policy(prompts), policy.renderer.render(form_of(task).messages)
     agreed, seconds = 0, []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
@@ -31,7 +31,7 @@ def main(path, count=20):
             print(load(page), f"That took {time.monotonic() - began:.0f} s.")
             for prompt, reply in zip(prompts, expected, strict=True):
                 began = time.monotonic()
-                answer = ask(page, *values_in(policy.chat.render(prompt), form))
+                answer = ask(page, *values_in(policy.renderer.render(prompt), form))
                 seconds.append(time.monotonic() - began)
                 agreed += answer == reply
                 print("same" if answer == reply else f"the kit: {reply!r}, but", repr(answer))

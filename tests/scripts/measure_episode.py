@@ -27,11 +27,11 @@ class WithoutModel:
     """Does all that a policy does but run the model: it builds each prompt's token ids."""
 
     def __init__(self, chat):
-        self.chat = chat
+        self.renderer = chat
 
     def sample(self, queries, n, sampling):
-        ids = self.chat.encode("align title")
-        return [[Reply("align title", ids, self.chat.prompt(query))] * n for query in queries]
+        ids = self.renderer.encode("align title")
+        return [[Reply("align title", ids, self.renderer.prompt(query))] * n for query in queries]
 
 
 def cost(policy, turns):
@@ -49,7 +49,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         tiny.build(folder, max_position_embeddings=8192)
         model = kit.load_model(folder, backend="transformers", max_length=8192)
-        for name, policy in [("tiny model", model), ("no model", WithoutModel(model.chat))]:
+        for name, policy in [("tiny model", model), ("no model", WithoutModel(model.renderer))]:
             for turns in (10, 100):
                 tokens, milliseconds = cost(policy, turns)
                 print(f"{name}, {turns} turns: {tokens} tokens, {milliseconds:.1f} ms")

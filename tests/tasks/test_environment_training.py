@@ -82,7 +82,7 @@ def test_both_replies_carry_loss_and_the_hint_does_not(policy, local):
         first, second = episode.turns
         marked = list(zip(row.completion, row.mask, strict=True))
         assert [t for t, own in marked if own] == [*first.reply.ids, *second.reply.ids]
-        others = policy.chat.tokenizer.decode([t for t, own in marked if not own])
+        others = policy.renderer.tokenizer.decode([t for t, own in marked if not own])
         assert second.prompt[-1]["content"] in others
 
 

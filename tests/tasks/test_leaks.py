@@ -1,6 +1,7 @@
 import pytest
 
 import kit
+from kit.runs import record
 from kit.tasks import leaks
 
 ROWS = [{"question": f"What is {n} + 7?", "answer": n + 7} for n in range(100)]
@@ -63,3 +64,34 @@ def test_a_run_that_continues_with_more_held_out_is_not_tested_on_its_training(
         kit.grpo(policy, task, run)
     never_trained = answers(tasks[0], "test", "validation")
     assert len(kit.evaluate(policy, tasks[1], run, "grpo").scores) == len(never_trained) == 10
+
+
+NOTES = [{"id": n, "text": f"Note {n}", "label": ["now", "later"][n % 2]} for n in range(200)]
+
+
+def ids(task, split):
+    return [task.problem(split, 0, i).data["id"] for i in range(task.size(split))]
+
+
+@pytest.mark.parametrize("prompt", ["Sort this note: {text}", "{id}. {text}", "id"])
+def test_a_rows_split_does_not_depend_on_the_prompt(prompt):
+    plain = kit.load_task(NOTES, prompt="text", answer="label")
+    worded = kit.load_task(NOTES[::-1], prompt=prompt, answer="label", system="Be brief.")
+    assert all(ids(plain, split) == ids(worded, split) for split in ("train", "validation", "test"))
+
+
+def test_a_trained_row_stays_out_when_its_prompt_is_reworded_too(tmp_path):
+    first = kit.load_task(NOTES, prompt="text", held_out=10)
+    leaks.note_training(first, tmp_path)
+    later = leaks.unseen(kit.load_task(NOTES, prompt="Sort: {text}", held_out=90), tmp_path)
+    assert {*ids(first, "test")} <= {*ids(later, "test")}
+    assert not {*ids(later, "test")} & {*ids(first, "train")}
+
+
+def test_a_run_of_an_earlier_release_keeps_its_split():
+    task = kit.load_task(NOTES, prompt="Sort: {text}", held_out=5)
+    saved = record.parse({"format": 3}, "here").task
+    older = leaks.split_as_before(task, saved)
+    assert (ids(older, "test"), older.fingerprint) == ([24, 71, 64, 26, 3], "e7a1413fdd318222")
+    assert ids(task, "test") != ids(older, "test")
+    assert leaks.split_as_before(task, record.TaskRecord()) is task

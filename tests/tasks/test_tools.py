@@ -8,10 +8,10 @@ import pytest
 
 import kit
 from kit import cli
+from kit.messages import call_of, write_reply
 from kit.rewards.scoring import as_rewards, score
 from kit.rollout import first_prompt, play, samples_of
 from kit.tasks.data.dataset import DataWarning
-from kit.tools.calls import call_of, write_reply
 from kit.tools.schemas import schema_of
 from kit.train.trajectory import trajectory_of
 from kit.types import KitError, Sampling, Scripted
@@ -46,9 +46,9 @@ class Shown:
     def sample(self, queries, n, sampling):
         replies = []
         for query in queries:
-            self.policy.check_length(self.policy.chat.prompt(query), 0, query)
+            self.policy.check_length(self.policy.renderer.prompt(query), 0, query)
             text = self.text or self.task.demonstrate(query.env, None, True)
-            replies.append([self.policy.chat.reply(query, text)] * n)
+            replies.append([self.policy.renderer.reply(query, text)] * n)
         return replies
 
 
@@ -129,7 +129,7 @@ def test_a_policy_runs_the_calls_of_each_prompt_that_makes_any(policy, monkeypat
     def sample(queries, n, sampling):
         said = (query.messages[-1]["content"] for query in queries)
         texts = (write_reply(transcript(int(s))[1]) if s.isdigit() else f"So {s}" for s in said)
-        return [[policy.chat.reply(*pair)] for pair in zip(queries, texts, strict=True)]
+        return [[policy.renderer.reply(*pair)] for pair in zip(queries, texts, strict=True)]
 
     monkeypatch.setattr(policy, "sample", sample)
     assert policy(["2", "what?", "3"], tools=[stock]) == [

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kit.tools.calls import call_of, read_reply, write_reply
+from kit.messages import call_of, read_reply, write_reply
 from kit.tools.schemas import schema_of
 from kit.tools.toolbox import Toolbox
 from kit.types import KitError
@@ -59,10 +59,9 @@ def results(reply, **limits):
         "<think>Not <tool_call> yet.</think>Let me see.\n" + call("divide", a=6, b=4),
         '{"name": "divide", "parameters": {"a": 6, "b": 4}}',
         '[TOOL_CALLS] [{"name": "divide", "arguments": "{\\"a\\": 6, \\"b\\": 4}"}]',
-        "<tool_call>\n<function=divide>\n<parameter=a>\n6\n</parameter><parameter=b>4</parameter>",
     ],
 )
-def test_each_familys_way_of_calling_is_read(reply):
+def test_a_call_in_json_is_read_without_a_models_parser(reply):
     assert results(reply) == ("1.5", 0)
 
 

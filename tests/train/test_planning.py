@@ -218,5 +218,5 @@ def test_the_reply_limit_leaves_room_for_long_true_replies(tiny_model, tmp_path)
     task = kit.load_task([{"question": f"Write essay {n}.", "answer": essay} for n in range(10)])
     run = kit.Run(tmp_path, steps=1, groups=1, group_size=2, warm_start_steps=1)
     kit.plan(policy, task, run)
-    needed = len(policy.chat.encode(essay.strip()))
+    needed = len(policy.renderer.encode(essay.strip()))
     assert policy.loaded.max_length // 4 < needed < run.config.max_new_tokens

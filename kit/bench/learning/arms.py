@@ -113,7 +113,7 @@ def train_arm(
     policy = load_model(resolve(setup["model"], Path(folder).parent), backend=backend)
     if task.answer_labels and not shared.get("max_new_tokens"):
         # One reply that runs on holds up its whole step, and TRL pads the others to its length.
-        lengths = (len(policy.chat.encode(label)) for label in task.answer_labels)
+        lengths = (len(policy.renderer.encode(label)) for label in task.answer_labels)
         shared["max_new_tokens"] = max(lengths) + 2
     start = Run(Path(folder, curves.START), **shared)
     api.warm_start(policy, task, start)

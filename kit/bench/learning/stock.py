@@ -38,7 +38,7 @@ class _Rollout:
     """A `rollout_func` that plays the kit's states, and has TRL generate every reply."""
 
     def __init__(self, policy: LoraPolicy, task: Task, config: Config) -> None:
-        self.chat, self.task, self.config = policy.chat, task, config
+        self.renderer, self.task, self.config = policy.renderer, task, config
         self.curriculum = Curriculum(task, config)
         self.replies = 0
 
@@ -57,12 +57,12 @@ class _Rollout:
         }
 
     def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
-        chat = self.chat
-        starts = [start for start in map(chat.begin, queries) for _ in range(n)]
+        renderer = self.renderer
+        starts = [start for start in map(renderer.begin, queries) for _ in range(n)]
         # This is the call by which TRL generates when it has no rollout_func.
         drawn, _ = self.trainer._generate_single_turn([list(p) for p, _ in starts], None, {}, n)
         replies = [
-            Reply(chat.decode(ids, begun), ids, prompt, ids[-1] not in chat.stop)
+            Reply(renderer.decode(ids, begun), ids, prompt, ids[-1] not in renderer.stop)
             for (prompt, begun), ids in zip(starts, map(tuple, drawn), strict=True)
         ]
         self.replies += len(replies)
@@ -72,7 +72,7 @@ class _Rollout:
 def _trainer(policy: LoraPolicy, task: Task, config: Config, rollout: _Rollout) -> Any:
     config = replace(config, steps=10**6, max_new_tokens=config.sampling(task).max_new_tokens)
     problems = [problem for problem, _ in Curriculum(task, config).draw(16)]
-    prompts = [policy.chat.prompt(Query(first_prompt(task, problem))) for problem in problems]
+    prompts = [policy.renderer.prompt(Query(first_prompt(task, problem))) for problem in problems]
     turns = task.max_turns if task.credit == "episode" else 1
     length = max(map(len, prompts)) + turns * config.max_new_tokens
     at_once = rows_that_fit(config.groups * config.group_size, length, policy.budget.tokens)

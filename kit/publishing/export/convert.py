@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from kit.model import families
-from kit.model.chat import Chat
+from kit.model.renderer import Renderer
 from kit.publishing.export.vocabulary import add_vocabulary, splitter_of
 
 _ARCHITECTURES = {
@@ -71,7 +71,13 @@ def context_length(config: Any) -> int:
 
 
 def write(
-    merged: Path, config: Any, chat: Chat, template: str, name: str, quantization: str, file: Path
+    merged: Path,
+    config: Any,
+    renderer: Renderer,
+    template: str,
+    name: str,
+    quantization: str,
+    file: Path,
 ) -> None:
     writer = GGUFWriter(file, gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[config.model_type]])
     writer.add_name(name)
@@ -79,7 +85,7 @@ def write(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_chat_template(template)
     _add_shape(writer, config)
-    add_vocabulary(writer, chat, config.vocab_size)
+    add_vocabulary(writer, renderer, config.vocab_size)
     for key, tensor in _tensors(merged, config):
         kind = _type_of(tensor.shape, quantization)
         writer.add_tensor(key, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kit.messages import with_system
 from kit.rollout import first_prompt, text_of
 from kit.runs.record import TaskRecord
 from kit.tasks.data.records import ColumnMap, build_record
-from kit.types import Message, Task, with_system
+from kit.types import Message, Task
 
 QUESTION = "Question"
 _LABELS = {"system": "System message", "user": QUESTION, "assistant": "Reply"}

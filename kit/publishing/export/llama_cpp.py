@@ -16,7 +16,7 @@ import httpx
 from kit.types import KitError, Query, Reply, Sampling, seed_of
 
 if TYPE_CHECKING:
-    from kit.model.chat import Chat
+    from kit.model.renderer import Renderer
 
 SERVER = "llama-server"
 
@@ -26,15 +26,15 @@ class ServedPolicy:
     """The server tokenises each prompt itself, as it will for anyone who uses the file."""
 
     client: httpx.Client
-    chat: Chat
+    renderer: Renderer
 
     def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
         return [[self._reply(query, i, sampling) for i in range(n)] for query in queries]
 
     def _reply(self, query: Query, index: int, sampling: Sampling) -> Reply:
-        prompt, begun = self.chat.begin(query)
+        prompt, begun = self.renderer.begin(query)
         request = {
-            "prompt": self.chat.tokenizer.decode(prompt, clean_up_tokenization_spaces=False),
+            "prompt": self.renderer.tokenizer.decode(prompt, clean_up_tokenization_spaces=False),
             "n_predict": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -51,7 +51,9 @@ class ServedPolicy:
         except httpx.HTTPError as error:
             raise KitError(f"{SERVER} failed while it ran the GGUF file: {error}") from None
         ids = tuple(answer["tokens"])
-        return Reply(self.chat.decode(ids, begun), ids, prompt, answer["stop_type"] == "limit")
+        return Reply(
+            self.renderer.read(query, ids, begun), ids, prompt, answer["stop_type"] == "limit"
+        )
 
 
 @contextmanager

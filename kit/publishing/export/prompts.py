@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from kit.types import with_system
+from kit.messages import with_system
 
 if TYPE_CHECKING:
-    from kit.model.chat import Chat
+    from kit.model.renderer import Renderer
 
 # These stand in for the messages of a conversation, to find the text that a template puts around.
 _SYSTEM, _QUESTION, _REPLY, _NEXT = (f"\ue001{name}\ue001" for name in "SQRN")
@@ -24,16 +24,16 @@ _GO_TEMPLATE = """\
 _JINJA_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})
 
 
-def chat_template(chat: Chat, system: str, thinking: bool) -> str:
+def chat_template(renderer: Renderer, system: str, thinking: bool) -> str:
     """Return the model's template, with the run's system prompt for a chat that brings none."""
-    template, lines = str(chat.tokenizer.get_chat_template()), []
+    template, lines = str(renderer.tokenizer.get_chat_template()), []
     if "enable_thinking" in template:  # llama.cpp would otherwise turn it on
         lines.append(f"set enable_thinking = {str(thinking).lower()}")
     if system:
         text = f'"{system.translate(_JINJA_ESCAPES)}"'
         opened = f'[{{"role": "system", "content": {text}}}] + messages'
         joined = [{"role": "user", "content": f"{_SYSTEM}\n\n{_QUESTION}"}]
-        if chat.render(joined) == chat.render(
+        if renderer.render(joined) == renderer.render(
             with_system(_QUESTION, _SYSTEM)
         ):  # it has no such role
             first = f'{text} + "\\n\\n" + messages[0]["content"]'
@@ -42,13 +42,13 @@ def chat_template(chat: Chat, system: str, thinking: bool) -> str:
     return "".join(f"{{% {line} %}}\n" for line in lines) + template
 
 
-def modelfile(chat: Chat, file: str, system: str, context: int, max_new_tokens: int) -> str:
+def modelfile(renderer: Renderer, file: str, system: str, context: int, max_new_tokens: int) -> str:
     """Ollama's templates are in Go's language, so this one is made from what the model's writes."""
-    opening, _, asking = chat.render(with_system(_QUESTION, system)).partition(_QUESTION)
-    head = chat.render(with_system(_QUESTION, _SYSTEM)).partition(_QUESTION)[0]
+    opening, _, asking = renderer.render(with_system(_QUESTION, system)).partition(_QUESTION)
+    head = renderer.render(with_system(_QUESTION, _SYSTEM)).partition(_QUESTION)[0]
     before_system, _, after_system = head.partition(_SYSTEM)
     turns = [("user", _QUESTION), ("assistant", _REPLY), ("user", _NEXT)]
-    conversation = chat.render([{"role": role, "content": text} for role, text in turns])
+    conversation = renderer.render([{"role": role, "content": text} for role, text in turns])
     between = conversation.partition(_REPLY)[2].partition(_NEXT)[0]
     texts = (before_system, after_system, opening, asking, between)
     lines = [f"FROM ./{file}", f'TEMPLATE """{_GO_TEMPLATE % tuple(map(_go_string, texts))}"""']

@@ -77,7 +77,7 @@ class Conversion:
     def write(self, scratch: Path) -> tuple[Path, Check]:
         from transformers import AutoTokenizer
 
-        from kit.model.chat import Chat
+        from kit.model.renderer import Renderer
         from kit.publishing.export import convert
 
         if self.obstacle:
@@ -90,14 +90,14 @@ class Conversion:
         tokenizer, model = AutoTokenizer.from_pretrained(self.merged), self.run.record.model
         ends = (read_json(self.merged / "generation_config.json") or {}).get("eos_token_id")
         stop = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-        self.chat = Chat(tokenizer, stop, model.thinking)
+        self.renderer = Renderer(tokenizer, stop, model.thinking)
         self.context = min(model.max_length, convert.context_length(self.config))
-        template = prompts.chat_template(self.chat, self.system, model.thinking)
+        template = prompts.chat_template(self.renderer, self.system, model.thinking)
         with waiting("Writing the GGUF file", seconds=3 + self.size / 3e7):
             convert.write(
                 self.merged,
                 self.config,
-                self.chat,
+                self.renderer,
                 template,
                 self.facts.title,
                 self.quantization,
@@ -116,7 +116,7 @@ class Conversion:
 
     def modelfile(self) -> str:
         return prompts.modelfile(
-            self.chat, FILE, self.system, self.context, self.facts.max_new_tokens
+            self.renderer, FILE, self.system, self.context, self.facts.max_new_tokens
         )
 
     def scores(self) -> Scores | None:
@@ -137,7 +137,7 @@ class Conversion:
         with ExitStack() as stack:
             if by_llama_cpp:
                 client = stack.enter_context(llama_cpp.serving(self.file, self.context))
-                policy: Policy = llama_cpp.ServedPolicy(client, self.chat)
+                policy: Policy = llama_cpp.ServedPolicy(client, self.renderer)
             else:
                 policy = self._load(self._rounded())
             exported = evaluate_policy(policy, task, plan, rewards)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gguf import GGUFWriter, TokenType
 
 if TYPE_CHECKING:
-    from kit.model.chat import Chat
+    from kit.model.renderer import Renderer
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -37,9 +37,9 @@ def splitter_of(tokenizer: Any) -> str | None:
     return _SPLITTERS.get(tuple(s.get("pattern", {}).get("Regex", s["type"]) for s in steps))
 
 
-def add_vocabulary(writer: GGUFWriter, chat: Chat, size: int) -> None:
+def add_vocabulary(writer: GGUFWriter, renderer: Renderer, size: int) -> None:
     """Write the tokens of a model whose embedding has `size` rows."""
-    tokenizer, splitter = chat.tokenizer, splitter_of(chat.tokenizer)
+    tokenizer, splitter = renderer.tokenizer, splitter_of(renderer.tokenizer)
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     known = {index: token for token, index in tokenizer.get_vocab().items()}
     tokens = [known.get(index, f"[PAD{index}]") for index in range(size)]
@@ -50,7 +50,9 @@ def add_vocabulary(writer: GGUFWriter, chat: Chat, size: int) -> None:
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(tokenizer.tokenize(f"{known[chat.end]}a")[1].startswith("▁"))
+        writer.add_add_space_prefix(
+            tokenizer.tokenize(f"{known[renderer.end]}a")[1].startswith("▁")
+        )
         for index, token in enumerate(tokens):
             if re.fullmatch("<0x[0-9A-F]{2}>", token):
                 kinds[index] = TokenType.BYTE
@@ -60,7 +62,7 @@ def add_vocabulary(writer: GGUFWriter, chat: Chat, size: int) -> None:
 
     for index in tokenizer.added_tokens_decoder.keys() & range(size):
         # llama.cpp leaves control tokens out of a reply, and shows the others.
-        is_shown = index not in chat.stop and chat.decode((index, chat.end))
+        is_shown = index not in renderer.stop and renderer.decode((index, renderer.end))
         kinds[index] = TokenType.USER_DEFINED if is_shown else TokenType.CONTROL
         if splitter == _SENTENCEPIECE and is_shown:
             tokens[index] = tokens[index].replace("▁", " ")
@@ -68,9 +70,9 @@ def add_vocabulary(writer: GGUFWriter, chat: Chat, size: int) -> None:
     writer.add_tokenizer_pre(str(splitter))
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    writer.add_eos_token_id(chat.end)
+    writer.add_eos_token_id(renderer.end)
     other_ends = (writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, index in zip(other_ends, sorted(chat.stop - {chat.end}), strict=False):
+    for add, index in zip(other_ends, sorted(renderer.stop - {renderer.end}), strict=False):
         add(index)
     if tokenizer.bos_token_id is not None:
         writer.add_bos_token_id(tokenizer.bos_token_id)

@@ -17,7 +17,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kit import rollout
-from kit.model.chat import Chat
+from kit.model.renderer import Renderer
 from kit.publishing.formatting import render
 from kit.publishing.space.steps import remarks, scorecards
 from kit.tasks.load import reload_task
@@ -52,13 +52,13 @@ class Generator:
         tokenizer = AutoTokenizer.from_pretrained(folder / "adapter")
         ends = self.model.generation_config.eos_token_id or []
         stop = [tokenizer.eos_token_id, *([ends] if isinstance(ends, int) else ends)]
-        self.chat = Chat(tokenizer, stop, self.settings["thinking"])
+        self.renderer = Renderer(tokenizer, stop, self.settings["thinking"])
 
     def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
         return [[self._reply(query, sampling.max_new_tokens)] * n for query in queries]
 
     def _reply(self, query: Query, limit: int) -> Reply:
-        prompt, begun = self.chat.begin(query)
+        prompt, begun = self.renderer.begin(query)
         room = getattr(self.model.config, "max_position_embeddings", 4096) - limit
         if len(prompt) > room:
             raise KitError(f"The prompt has {len(prompt)} tokens. Shorten it to {room}.")
@@ -69,11 +69,13 @@ class Generator:
             max_new_tokens=limit,
             do_sample=False,
             repetition_penalty=1.0,
-            eos_token_id=sorted(self.chat.stop),
-            pad_token_id=self.chat.end,
+            eos_token_id=sorted(self.renderer.stop),
+            pad_token_id=self.renderer.end,
         )
         ids = tuple(output[0, len(prompt) :].tolist())
-        return Reply(self.chat.decode(ids, begun), ids, prompt, ids[-1] not in self.chat.stop)
+        return Reply(
+            self.renderer.decode(ids, begun), ids, prompt, ids[-1] not in self.renderer.stop
+        )
 
     # ZeroGPU runs this in another process, and passes on the message of a gr.Error only.
     @_showing_errors()

@@ -63,10 +63,10 @@ def browser_part(
         return _without_model("Training left the model as it was, so there is no new model to try.")
     sizes = {name: len(data) for name, data in runtime.items()} | {FILE: file.stat().st_size}
 
-    chat = conversion.chat
-    shown = [chat.render(p) for p in map(form.prompt_of, facts.last_episodes) if p]
-    longest = max((len(chat.encode(prompt)) for prompt in shown), default=0)
-    text, begun = chat.template.prompt(form.messages)
+    renderer = conversion.renderer
+    shown = [renderer.render(p) for p in map(form.prompt_of, facts.last_episodes) if p]
+    longest = max((len(renderer.encode(prompt)) for prompt in shown), default=0)
+    text, begun = renderer.template.prompt(form.messages)
     settings = {
         "file": FILE,
         "sizes": sizes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import random
@@ -17,7 +18,7 @@ from kit.tasks.data.answers import kind_of, labels_in, working_of
 from kit.tasks.data.columns import Template, fields_of
 from kit.tasks.data.messages import unusable_columns
 from kit.tasks.data.records import ColumnMap, build_record, map_columns, prompt_text
-from kit.tasks.data.splits import split_records
+from kit.tasks.data.splits import Order, question_id, row_id, split_records, wording_id
 from kit.tasks.data.tables import read_table
 from kit.tasks.data.values import Record, cell_text, json_value
 from kit.tasks.questions import QuestionTask, check_reply
@@ -32,6 +33,7 @@ _CHECKS = {
     "mathematical": rewards.mathematical,
     "similarity": rewards.similarity,
 }
+RowIds = dict[str, set[str]]  # for each question, the rows that ask it
 
 
 class DataWarning(UserWarning):
@@ -44,9 +46,9 @@ def _listed(numbers: Sequence[int]) -> str:
 
 
 def _build(
-    rows: Sequence[Record], column_map: ColumnMap, name: str, limit: int | None
+    rows: Sequence[Record], column_map: ColumnMap, name: str, limit: int | None, ids: RowIds
 ) -> tuple[list[Record], list[str]]:
-    """Return the usable rows, and a warning for each kind of doubtful one."""
+    """Return the usable rows, and a warning for each kind of doubtful one. Add them to `ids`."""
     kept, empty, long, unanswered = [], [], [], []
     for number, raw in enumerate(rows, 1):
         row = build_record(raw, column_map, f"{name}, row {number},")
@@ -61,6 +63,7 @@ def _build(
         if row["answer"] is None:
             unanswered.append(number)
         kept.append(row)
+        ids.setdefault(question_id(row), set()).add(row_id(raw, row, column_map))
     doubts = []
     if unusable := [name for name in unusable_columns(rows) if name != column_map.answer]:
         doubts.append(
@@ -151,8 +154,9 @@ class DatasetTask(QuestionTask):
         self.name = table.name if isinstance(source, str) else "dataset"
         self.system, self.reply = system, check_reply(reply)
         self.column_map = map_columns(table, prompt, answer, columns or {})
-        rows, doubts = _build(table.rows, self.column_map, table.name, max_prompt_chars)
-        given, more = _build(table.held_out, self.column_map, table.name, max_prompt_chars)
+        self._row_ids: RowIds = {}
+        how = self.column_map, table.name, max_prompt_chars, self._row_ids
+        (rows, doubts), (given, more) = _build(table.rows, *how), _build(table.held_out, *how)
         doubts += [f"In the test split: {doubt}" for doubt in more]
         if not rows:
             raise KitError(f"{table.name} has no row with a usable prompt. {' '.join(doubts)}")
@@ -162,9 +166,9 @@ class DatasetTask(QuestionTask):
         if answer == "":
             doubts = [doubt for doubt in doubts if "No answers" not in doubt]
         self.rows = rows + given
-        self.splits, notes = split_records(rows, given, held_out)
-        if accuracy == "numeric" and answers:
-            doubts += _hold_out_only_numbers(self.splits, table.name)
+        self._to_split, self._accuracy = (rows, given, held_out), accuracy
+        notes, dropped = self._split(lambda row: min(self._row_ids[question_id(row)]))
+        doubts += dropped
         if any(_has_alternatives(row["answer"]) for row in self.rows):
             notes.append(
                 "Answers that are lists of text are read as alternatives, and any one is right. "
@@ -181,10 +185,28 @@ class DatasetTask(QuestionTask):
         self.guessed_max_new_tokens = 0 if max_new_tokens else self.max_new_tokens
         self.answer_labels = labels = labels_in(answers)
         self.demonstrates = kind_of(self.splits["train"], labels, self.column_map.answer)
-        content = json.dumps([system, accuracy, self.splits], sort_keys=True)
-        self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:16]
         for doubt in doubts:
             warnings.warn(f"{table.name}: {doubt}", DataWarning, stacklevel=5)
+
+    def _split(self, order: Order) -> tuple[list[str], list[str]]:
+        """Divide the rows, and return notes and warnings about that."""
+        self.splits, notes = split_records(*self._to_split, order)
+        has_answers = any(row["answer"] is not None for row in self._to_split[0])
+        numeric = self._accuracy == "numeric" and has_answers
+        doubts = _hold_out_only_numbers(self.splits, self.name) if numeric else []
+        content = json.dumps([self.system, self._accuracy, self.splits], sort_keys=True)
+        self.fingerprint = hashlib.sha256(content.encode()).hexdigest()[:16]
+        return notes, doubts
+
+    def split_by_wording(self) -> DatasetTask:
+        """Return the task with the splits that runs of formats 1 to 3 have."""
+        other = copy.copy(self)
+        other._split(wording_id)
+        return other
+
+    def ids_of(self, record: Record) -> set[str]:
+        """Return hashes of a record's question and of its rows. Either finds it after an edit."""
+        return {question := question_id(record), *self._row_ids[question]}
 
     def size(self, split: str) -> int:
         return len(self.splits.get(split, ()))

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from kit.messages import write_reply
 from kit.tasks.data.columns import named
 from kit.tasks.data.values import Record, json_value, python_value, unpadded
-from kit.tools.calls import write_reply
 from kit.types import KitError, Message
 
 _OTHER_NAMES = {

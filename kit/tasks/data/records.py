@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kit.messages import with_system, write_reply
 from kit.rewards.answers import references
 from kit.rollout import text_of
 from kit.tasks.data.answers import LABEL_COLUMNS, label_column, labelled_text, unwrapped
@@ -27,9 +28,8 @@ from kit.tasks.data.columns import (
 from kit.tasks.data.messages import messages_in, reply_in, tools_in
 from kit.tasks.data.tables import Table
 from kit.tasks.data.values import Record, cell_text, unpadded
-from kit.tools.calls import write_reply
 from kit.tools.toolbox import with_tools
-from kit.types import KitError, Message, with_system
+from kit.types import KitError, Message
 
 
 def prompt_text(row: Mapping[str, Any]) -> str:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kit.rollout import text_of
-from kit.tasks.data.records import prompt_text
+from kit.tasks.data.messages import messages_in
+from kit.tasks.data.records import ColumnMap, prompt_text
 from kit.tasks.data.values import Record, cell_text
 from kit.types import KitError
+
+Order = Callable[[Record], str]
 
 
 def _digest(text: str) -> str:
@@ -26,10 +29,22 @@ def question_id(record: Record) -> str:
     return _digest(prompt)
 
 
-def _by_question(records: Sequence[Record]) -> dict[str, list[Record]]:
-    """Group records by question. Hashes of the prompts set the order, so the file's doesn't."""
+def row_id(row: Record, record: Record, columns: ColumnMap) -> str:
+    """Identify a row of the source by its cells, so that no wording of the prompt moves it."""
+    if columns.template is None and messages_in(row.get(columns.prompt[0]), "A row"):
+        return question_id(record)  # a conversation, whose system message may be reworded
+    cells = (cell_text(cell).strip() for name, cell in row.items() if name != columns.answer)
+    return _digest("\n".join(sorted(filter(None, cells), key=_digest)))
+
+
+def wording_id(record: Record) -> str:
+    return _digest(prompt_text(record))
+
+
+def _by_question(records: Sequence[Record], order: Order) -> dict[str, list[Record]]:
+    """Group records by question. Hashes set the order, so the file's doesn't."""
     groups: dict[str, list[Record]] = {}
-    for record in sorted(records, key=lambda record: _digest(prompt_text(record))):
+    for record in sorted(records, key=order):
         groups.setdefault(question_id(record), []).append(record)
     return groups
 
@@ -41,10 +56,10 @@ def _held_out_count(held_out: float | None, total: int) -> int:
 
 
 def split_records(
-    records: Sequence[Record], own_test: Sequence[Record], held_out: float | None
+    records: Sequence[Record], own_test: Sequence[Record], held_out: float | None, order: Order
 ) -> tuple[dict[str, list[Record]], list[str]]:
     """Return the splits, and notes for the user. `own_test` is the source's own test split."""
-    groups, tests, notes = _by_question(records), _by_question(own_test), []
+    groups, tests, notes = _by_question(records, order), _by_question(own_test, order), []
     if repeats := len(records) - len(groups):
         clashes = sum(len({cell_text(r["answer"]) for r in g}) > 1 for g in groups.values())
         notes.append(

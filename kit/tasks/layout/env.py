@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from kit.messages import answer_of
 from kit.tasks.layout import critic, prompts
 from kit.tasks.layout.edits import FINALIZE, Edit, apply, parse
 from kit.tasks.layout.metrics import assess
@@ -68,7 +69,7 @@ class LayoutEnv:
     def step(self, reply: str) -> Step:
         if self.done:
             raise KitError("This episode is over. Start another with task.start(problem).")
-        edit, earned = parse(reply), dict.fromkeys(REWARDS["anchored"], 0.0)
+        edit, earned = parse(answer_of(reply)), dict.fromkeys(REWARDS["anchored"], 0.0)
         try:
             if edit is None:
                 raise Refused("that was not an edit")

@@ -114,7 +114,7 @@ class Planner:
         if free and "warm_start_steps" in self.open:
             if task.demonstrates == "answers":
                 return "only final answers are known, and the model should keep its reasoning"
-            if self.policy.chat.thinks and task.demonstrates in ("labels", "phrases"):
+            if self.policy.renderer.thinks and task.demonstrates in ("labels", "phrases"):
                 return "bare answers would teach the model not to think"
         # Any legal move teaches a game's format. But a question's only reply should be right.
         is_game = task.demonstrates == "moves" and task.max_turns > 1
@@ -156,7 +156,9 @@ class Planner:
 
     def _longest_true_reply(self) -> int:
         lengths = [len(turn.reply.ids) for group in self.shown for turn in group[0].turns]
-        lengths += [len(self.policy.chat.encode(label)) + 1 for label in self.task.answer_labels]
+        lengths += [
+            len(self.policy.renderer.encode(label)) + 1 for label in self.task.answer_labels
+        ]
         return max(lengths)
 
     def _limit_for_demonstrations(self) -> int:
@@ -171,7 +173,7 @@ class Planner:
         if self._limit_is_open and self.shown and self.task.demonstrates != "phrases":
             self.choose(max_new_tokens=self._limit_for_demonstrations())
         elif self._limit_is_open:
-            room = 1024 if self.policy.chat.thinks else 256
+            room = 1024 if self.policy.renderer.thinks else 256
             self.choose(max_new_tokens=self._limit(max(room, self.task.max_new_tokens)))
         return survey(self.policy, self.task, self.rewards, self.config)
 

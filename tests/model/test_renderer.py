@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from kit.model.chat import Chat
-from kit.tools.calls import call_of, read_reply, write_reply
+from kit.messages import call_of, continued, read_reply, write_reply
+from kit.model.renderer import Renderer
 from kit.tools.toolbox import Toolbox
-from kit.types import KitError, Query, continued
+from kit.types import KitError, Query
 from tests import tiny
 
 REAL = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -49,7 +49,7 @@ def chat_of(tiny_model):
         words.add_special_tokens({"bos_token": "<|begin|>"})
         is_real = "{" not in template
         words.chat_template = (REAL / f"{template}.jinja").read_text() if is_real else template
-        return Chat(words, [words.eos_token_id], **options)
+        return Renderer(words, [words.eos_token_id], **options)
 
     return make
 
@@ -159,7 +159,7 @@ def test_every_template_shows_tools_calls_and_results_or_the_kit_says_that_it_do
         for text in (whole, chat.tokenizer.decode(list(ids)))
     )
     assert next(bare) == next(bare)
-    is_native = template.startswith(("qwen", "llama3_2"))
+    is_native = template.startswith(("qwen", "llama3_2", "lfm2_2_5"))
     assert capsys.readouterr().out.count("the kit writes") == (not is_native)
     chat.tokenizer.chat_template = chat.template.source(first.messages)
-    assert Chat(chat.tokenizer, chat.stop).render([*first.messages, call, *results]) == whole
+    assert Renderer(chat.tokenizer, chat.stop).render([*first.messages, call, *results]) == whole
