@@ -20,7 +20,7 @@ from kit.evaluation.named import naming
 from kit.evaluation.record import evaluate_policy, evaluate_stage
 from kit.evaluation.results import Evaluation
 from kit.lifecycle.hold import check_order, hold, stopping_quietly
-from kit.model.load import load_as_before
+from kit.restore import load_as_before
 from kit.rewards.scoring import as_rewards
 from kit.runs import stages
 from kit.runs.folder import Run, why_finished

@@ -61,8 +61,8 @@ class Config:
     )
     warmup_steps: int = _setting(4, "Steps over which the learning rate rises to its full value.")
     beta: float = _setting(0.0, "The weight of the KL penalty for moving away from the warm start.")
-    loss_type: Literal["grpo", "dapo", "dr_grpo"] = _setting(
-        "dapo", "How TRL averages the loss over tokens and replies."
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"] = (
+        _setting("dapo", "Which of TRL's losses to use.")
     )
     scale_rewards: Literal["group", "batch", "none"] = _setting(
         "batch", "Whose standard deviation the advantages are divided by."
@@ -112,7 +112,7 @@ class Config:
         0, "The most tokens in one backward pass; 0 suits it to the hardware.", free=True
     )
     gradient_checkpointing: bool = _setting(
-        False, "Recompute activations, so that longer replies fit in memory.", free=True
+        False, "Recompute the activations of a reply that wouldn't fit in memory.", free=True
     )
     save_every: int = _setting(20, "Steps between checkpoints; 0 is never.", free=True)
     save_minutes: float = _setting(5.0, "Minutes between checkpoints; 0 is never.", free=True)
@@ -135,13 +135,18 @@ class Config:
             raise KitError(_explain(str(mistake["loc"][0]), mistake["input"])) from None
 
     def __post_init__(self) -> None:
-        ours = {name: name for name in SETTINGS} | TRL_NAMES
-        if refused := [*passthrough.refusals(self.trl, ours, self.beta, self.report_to)]:
-            raise KitError("\n".join(["The setting `trl` can't be used as it is.", *refused]))
+        for name, value in self.trl.items():
+            own_schedule = name == "lr_scheduler_type" and value not in ("constant", "linear")
+            ours = TRL_NAMES.get(name, name)
+            if ours in SETTINGS and not own_schedule:
+                raise KitError(f"`{name}` has a setting in the kit. Give `{ours}`, outside `trl`.")
+            if why := passthrough.refusal(name):
+                raise KitError(f"The setting `trl` has `{name}`, which can't take effect: {why}.")
 
     def sampling(self, task: Task) -> Sampling:
         limit = self.max_new_tokens or task.max_new_tokens
-        return Sampling(limit, self.temperature, self.top_p, self.top_k)
+        min_p: Any = self.trl.get("min_p") or 0.0
+        return Sampling(limit, self.temperature, self.top_p, self.top_k, min_p)
 
     def levels_of(self, task: Task) -> int:
         return min(self.levels or task.levels, task.levels)
@@ -218,8 +223,8 @@ def _explain(name: str, value: object) -> str:
         return f"The setting `{name}` is {value!r}, but it must be {allowed(name)}."
     if ours := TRL_NAMES.get(name):
         return f"`{name}` is a setting of TRL's. Use `{ours}` here: {SETTINGS[ours].description}"
-    if name in passthrough.PASSED:
-        return f"`{name}` is an argument of TRL's. Give it as trl={ {name: value}!r}."
     close = difflib.get_close_matches(name, SETTINGS, n=1)
     fix = f"Did you mean `{close[0]}`?" if close else f"The settings: {', '.join(SETTINGS)}."
-    return f"There is no setting `{name}`. {fix}"
+    return (
+        f"There is no setting `{name}`. {fix} Give an argument of TRL's as trl={{{name!r}: ...}}."
+    )

@@ -79,10 +79,10 @@ class Hardware:
         return f"{self.name}, {self.memory_gb:.1f} GB, {self.precision}"
 
 
-def detect() -> Hardware:
+def detect(cpu: bool = False) -> Hardware:
     import torch
 
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and not cpu:
         card = torch.cuda.get_device_properties(int(os.environ.get("LOCAL_RANK", 0)))
         return Hardware(card.name, round(card.total_memory / GIB, 1), (card.major, card.minor))
     name = f"CPU ({platform.machine()}, threads: {torch.get_num_threads()})"

@@ -146,6 +146,7 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     progress: Callable[[float], object] | None = field(default=None, compare=False, repr=False)
     retry: Retry | None = None
 

@@ -13,11 +13,15 @@ from kit.hardware import Hardware, default_backend
 from kit.progress import Bar
 
 
-def contenders(hardware: Hardware) -> dict[str, tuple[bool, str]]:
-    """Map each name to whether it is the kit's trainer, and its back end."""
-    found = {"kit": (True, default_backend()), "trl": (False, "transformers")}
+def contenders(hardware: Hardware) -> dict[str, tuple[str, str]]:
+    """Map each name to its trainer and back end. A script has `kit.GRPOTrainer` for TRL's."""
+    found = {
+        "kit": ("run", default_backend()),
+        "kit.GRPOTrainer": ("script", default_backend()),
+        "trl": ("stock", "transformers"),
+    }
     if hardware.gpu and default_backend() == "unsloth":
-        found["unsloth"] = (False, "unsloth")
+        found["unsloth"] = ("stock", "unsloth")
     return found
 
 
@@ -29,9 +33,9 @@ def race(
         for work in Bar(works, desc="Benchmark", unit="workload"):
             common = {"model": model, "scratch": scratch, "work": astuple(work), "steps": steps}
             results = {
-                name: call("kit.bench.timing:time_steps", own=own, backend=backend, **common)
-                for name, (own, backend) in contenders(hardware).items()
-                if own or not alone
+                name: call("kit.bench.timing:time_steps", kind=kind, backend=backend, **common)
+                for name, (kind, backend) in contenders(hardware).items()
+                if kind != "stock" or not alone
             }
             timed = [result for result in results.values() if "error" not in result]
             floor = min((result.pop("floor_seconds") for result in timed), default=None)

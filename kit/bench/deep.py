@@ -16,6 +16,7 @@ from kit.hardware import Hardware, default_backend
 from kit.model.backend import BACKENDS, choose
 from kit.model.load import load_model
 from kit.progress import Bar
+from kit.restore import at_stage
 from kit.rollout import messages_of
 from kit.runs.folder import Run, register
 from kit.types import Query, Sampling
@@ -73,7 +74,7 @@ def _checks(model: str, backend: str, precision: str, in_4bit: bool, folder: Pat
     yield "ok"
 
     adapter.assign(policy.model, adapter.fresh(policy.model, 0))
-    with policy.stage(run, "grpo"):
+    with at_stage(policy, run, "grpo"):
         reloaded = adapter.snapshot(policy.model)
     _require(all(reloaded[name].equal(after[name]) for name in after), "the saved adapter differs")
     yield "ok"

@@ -5,31 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import trl
 from datasets import Dataset
-from torch import Tensor
 
 from kit.config import Config
+from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.train import arguments
-
-
-class _TorchLogProbs:
-    """Stands in on a CPU for the Triton kernel that TRL 1.15 always calls."""
-
-    @staticmethod
-    def apply(
-        hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, *rest: Any
-    ) -> Any:
-        temperature, _, softcap, scale, _ = rest
-        logits = torch.nn.functional.linear(hidden, weight, bias).float()
-        logits = logits if scale == 1 else logits * scale
-        logits = torch.tanh(logits / softcap) * softcap if softcap else logits
-        log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-        with torch.no_grad():
-            entropy = -torch.linalg.vecdot(log_probs.exp(), log_probs)
-        return log_probs.gather(1, labels[:, None])[:, 0], entropy, None, None, None
 
 
 def rows_that_fit(rows: int, length: int, tokens: float) -> int:
@@ -46,10 +28,25 @@ def stock_trainer(
     rollout_func: Callable[..., Any] | None = None,
     **settings: Any,
 ) -> Any:
-    """Generate a whole step's replies in one batch, and accumulate over `rows_at_once` rows."""
-    if not (gpu := policy.loaded.hardware.gpu):
-        trl.trainer.utils._ChunkedLogProbFunction = _TorchLogProbs
-    parts = config.groups * config.group_size // rows_at_once
+    """Generate a whole step's replies in one batch, and accumulate over `rows_at_once` rows.
+
+    On a CPU, train it inside `kit.train.trl.scoring_on`.
+    """
+    trainer = trl.GRPOTrainer(
+        model=policy.model,
+        reward_funcs=[reward],
+        args=script_arguments(policy, config, rows_at_once, **settings),
+        train_dataset=Dataset.from_dict({"prompt": list(prompts)}),
+        processing_class=policy.tokenizer,
+        rollout_func=rollout_func,
+    )
+    adapter.keep_in_fp32(policy.model)
+    return trainer
+
+
+def script_arguments(policy: LoraPolicy, config: Config, rows_at_once: int, **settings: Any) -> Any:
+    """Return the GRPOConfig with which a TRL script would train as a run does."""
+    gpu, parts = policy.loaded.hardware.gpu, config.groups * config.group_size // rows_at_once
     settings |= {
         "per_device_train_batch_size": rows_at_once,
         "gradient_accumulation_steps": parts,
@@ -57,16 +54,5 @@ def stock_trainer(
         "fp16": gpu and policy.loaded.precision == "fp16",
         "bf16": gpu and policy.loaded.precision == "bf16",
     }
-    base = arguments.for_grpo(config, policy.loaded, config.max_new_tokens)
-    trainer = trl.GRPOTrainer(
-        model=policy.model,
-        reward_funcs=[reward],
-        args=trl.GRPOConfig(**base | settings),
-        train_dataset=Dataset.from_dict({"prompt": list(prompts)}),
-        processing_class=policy.tokenizer,
-        rollout_func=rollout_func,
-    )
-    for parameter in policy.model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    return trainer
+    run = arguments.common(config, policy.loaded) | arguments.of_grpo(config, config.max_new_tokens)
+    return trl.GRPOConfig(**run | settings)

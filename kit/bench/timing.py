@@ -21,30 +21,40 @@ if TYPE_CHECKING:
 _STOCK_TOKENS = 3840  # in one of stock TRL's backward passes on a CPU
 
 
-def _trainer(own: bool, policy: LoraPolicy, config: Config, work: Workload) -> Any:
+def _of_run(policy: LoraPolicy, config: Config, task: RandomWords) -> Any:
+    from kit.model import adapter
+    from kit.rubric import Rubric
+    from kit.train.experience import Experience
+    from kit.train.rollout import Rollout
+    from kit.train.stage_trainers import TaskTrainer
+    from kit.train.teachers import Teachers
+
+    policy.renderer.stop = frozenset()  # every reply runs to the limit, as it does for the others
+    experience, start = Experience(Rubric(task), config), adapter.snapshot(policy.model)
+    rollout = Rollout(policy, config, experience, start)
+    return TaskTrainer(rollout, Teachers([], policy, task), config.max_new_tokens)
+
+
+def _trainer(kind: str, policy: LoraPolicy, config: Config, work: Workload) -> Any:
+    from datasets import Dataset
+
+    from kit.bench.stock import rows_that_fit, script_arguments, stock_trainer
+    from kit.train.trainer import GRPOTrainer
+
     task = RandomWords(policy.tokenizer, work)
-    if own:
-        from kit.model import adapter
-        from kit.rubric import Rubric
-        from kit.train.experience import Experience
-        from kit.train.step import GrpoStep
-        from kit.train.teachers import Teachers
-        from kit.train.trl import Trainer
-
-        policy.renderer.stop = (
-            frozenset()
-        )  # every reply runs to the limit, as it does for the others
-        experience = Experience(Rubric(task), config)
-        reference, teachers = adapter.snapshot(policy.model), Teachers([], policy, task)
-        step = GrpoStep(policy, config, experience, reference, teachers)
-        return Trainer(policy, config, step, work.reply_tokens)
-    from kit.bench.stock import rows_that_fit, stock_trainer
-
+    if kind == "run":
+        return _of_run(policy, config, task)
     problems = [task.problem("train", 0, i) for i in range(config.steps * work.prompts)]
+    prompts = [task.start(problem).prompt() for problem in problems]
+    if kind == "script":  # with a group in each micro-batch
+        args = script_arguments(policy, config, work.replies)
+        dataset = Dataset.from_dict({"prompt": prompts})
+        trainer = GRPOTrainer(policy.model, noise, args, dataset, processing_class=policy.tokenizer)
+        trainer.eos_token_ids = []
+        return trainer
     most = 1.5 * policy.budget.tokens if policy.loaded.hardware.gpu else _STOCK_TOKENS
     length = work.prompt_tokens + work.reply_tokens
     at_once = rows_that_fit(work.prompts * work.replies, length, most)
-    prompts = [task.start(problem).prompt() for problem in problems]
     exact = {"min_new_tokens": work.reply_tokens}
     return stock_trainer(policy, config, prompts, noise, at_once, generation_kwargs=exact)
 
@@ -75,12 +85,14 @@ def _flops(policy: LoraPolicy) -> float:
 
 
 def time_steps(
-    own: bool, backend: str, model: str, scratch: str, work: list[int], steps: int
+    kind: str, backend: str, model: str, scratch: str, work: list[int], steps: int
 ) -> dict[str, Any]:
     """Take one step to warm up, then `steps` timed ones."""
     choose(backend)
     import torch
     from transformers import TrainerCallback
+
+    from kit.train.trl import scoring_on
 
     shape = Workload(*work)
     policy = load_model(resolve(model, Path(scratch)), backend=backend, load_in_4bit=False)
@@ -98,20 +110,21 @@ def time_steps(
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             ends.append(_now())
 
-    trainer = _trainer(own, policy, config, shape)
+    trainer = _trainer(kind, policy, config, shape)
     trainer.add_callback(Clock())
-    trainer.train()
+    with scoring_on(policy.engine.device):
+        trainer.train()
     on_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if policy.loaded.hardware.gpu else on_cpu
     last = [row for row in trainer.state.log_history if "completions/mean_length" in row][-1]
     counts = {}
-    if own:
+    if kind == "run":
         from kit.bench.operations import per_token
 
         prompts = [tuple(range(300 + i, 308 + i)) for i in range(shape.prompts)]
         counts = per_token(policy, [(p, seed) for p in prompts for seed in range(shape.replies)])
     return counts | {
-        "engine": policy.engine.name if own else "its own",
+        "engine": policy.engine.name if kind != "stock" else "its own",
         "seconds": median(after - before for before, after in pairwise(ends)),
         "peak_gb": peak / 2**30,
         "reply_tokens": last["completions/mean_length"],

@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -51,7 +51,7 @@ def ask(
 ) -> None:
     """Ask a run's model a question, or add its reply to each row of a table."""
     from kit.evaluation.text import printable
-    from kit.model.load import load_as_before
+    from kit.restore import at_stage, follow, load_as_before
     from kit.runs import stages, trust
     from kit.runs.folder import existing
     from kit.tasks.data import new_rows
@@ -75,12 +75,12 @@ def ask(
     def asking() -> Iterator[_Asker]:
         with redirect_stdout(sys.stderr):
             policy = load_as_before(opened, model, backend=backend)
-            policy.follow(opened)
-            policy.system = policy.system if system is None else system
-            policy.max_new_tokens = max_new_tokens or policy.max_new_tokens
+            follow(policy, opened)
+            chosen_here = given(system=system, max_new_tokens=max_new_tokens or None)
+            policy.defaults = replace(policy.defaults, **chosen_here)
             tooling = {name: options[name] for name in TOOL_OPTIONS if name in options}
             toolbox = Toolbox(**tooling) if options.get("tools") else None
-            with policy.stage(opened, chosen):
+            with at_stage(policy, opened, chosen):
                 yield (asker := _Asker(policy, temperature, toolbox))
             asker.report()
 
@@ -144,9 +144,9 @@ class _Asker:
         if isinstance(prompt, KitError):
             raise prompt
         policy = self.policy
-        messages = with_system(prompt, policy.system, policy.example_turns)
+        messages = with_system(prompt, policy.defaults.system, policy.defaults.example_turns)
         query = Query(self.toolbox.offered_in(messages) if self.toolbox else messages)
-        policy.check_length(policy.renderer.prompt(query), policy.max_new_tokens)
+        policy.check_length(policy.renderer.prompt(query), policy.defaults.max_new_tokens)
         return prompt
 
     def _replies(self, prompts: Sequence[tuple[int, Prompt]]) -> dict[int, str]:
@@ -170,6 +170,6 @@ class _Asker:
             )
         if cut := sum(self.truncated):
             print(
-                f"The limit of {self.policy.max_new_tokens} tokens cut off {cut:,} of "
+                f"The limit of {self.policy.defaults.max_new_tokens} tokens cut off {cut:,} of "
                 f"{len(self.truncated):,} replies. --max-new-tokens raises it."
             )

@@ -38,7 +38,7 @@ def eval(
     from kit.evaluation.comparison import Comparison
     from kit.evaluation.results import paired, saved_results
     from kit.lifecycle.reload import task_for
-    from kit.model.load import load_as_before
+    from kit.restore import load_as_before
     from kit.runs import stages
     from kit.runs.folder import existing
 

@@ -64,7 +64,7 @@ def _policy(name: str, task: LayoutTask) -> Policy:
         return task.baselines()[name]
     if not (Path(name) / "run.json").is_file():
         raise KitError(f"{name} is not a run folder. Give --improve a trained run, or `greedy`.")
-    from kit.model.load import load_model
+    from kit.restore import load_model
 
     with redirect_stdout(sys.stderr):
         return load_model(name)

@@ -14,6 +14,7 @@ from kit.evaluation.named import recorded_rewards
 from kit.evaluation.replays import IN_FULL, Replay, replay_of
 from kit.evaluation.results import Evaluation, paired, read_policies, saved_results, side_by_side
 from kit.progress import FractionalBar
+from kit.restore import at_stage
 from kit.rewards.hashes import hashes
 from kit.rubric import Rubric, marks_whole_episodes
 from kit.runs import stages
@@ -110,7 +111,7 @@ def evaluate_stage(
         n = best_of(name) if name in wanted else 0
         if name in results and not n:
             continue
-        with policy.stage(run, name) if name in wanted else nullcontext():
+        with at_stage(policy, run, name) if name in wanted else nullcontext():
             if name not in results:
                 result = _with_progress(name, player, task, plan, known)
                 results[name] = replace(result, **names)

@@ -14,7 +14,8 @@ from kit.evaluation import behaviour
 from kit.lifecycle.describe import describe
 from kit.lifecycle.lengths import check_prompts
 from kit.lifecycle.planning import settle
-from kit.runs import drive, record, stages, trust
+from kit.restore import at_stage, follow
+from kit.runs import checkpoints, drive, record, stages, trust
 from kit.runs.folder import Run, locked, register
 from kit.runs.record import Probe, TeacherRecord
 from kit.tasks import leaks
@@ -67,7 +68,7 @@ class Held:
             lambda: settle(policy, self.task, run, rewards, skips_warm_start, began)
         )
         run.config = ranks.on_first(lambda: run.config)
-        policy.follow(run)
+        follow(policy, run)
         return planned
 
     def before_training(self) -> None:
@@ -132,6 +133,10 @@ def hold(
         if not task.exploration:
             run.given["exploration"] = "off"
             run.read_settings()
+        if run.config.trl or run.config.report_to != "none":
+            from kit.train import arguments
+
+            arguments.check(run.config, policy.loaded)
         _register(held, teachers, trains)
         stack.callback(held.push)
         return run.config
@@ -140,7 +145,7 @@ def hold(
         run.config = ranks.on_first(begin)  # the mirror or the record may have settled it
         if run.config.batch_tokens:
             policy.budget.tokens = run.config.batch_tokens
-        policy.follow(run)
+        follow(policy, run)
         _held[run] = held
         stack.callback(_held.pop, run)
         yield held
@@ -181,7 +186,10 @@ def _register(held: Held, teachers: Sequence[Any] | None, trains: bool) -> None:
     if teachers is not None:
         parts["teachers"] = [TeacherRecord.model_validate(teacher) for teacher in teachers]
     register(run, **parts)
-    held.policy.save_start(run)
+    folder = stages.base_folder(run.path)
+    if held.policy.loaded.adapter and checkpoints.damage(folder):
+        with at_stage(held.policy, run, "base"):  # so that the run doesn't depend on the original
+            checkpoints.write(folder, held.policy.files([]))
 
     now = run.record
     named = [*trust.uploads(run.config).values(), *(reward.source for reward in held.rewards)]

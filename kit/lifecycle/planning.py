@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kit.config import FREE_TO_CHANGE, Config
 from kit.evaluation.named import recorded_rewards
 from kit.lifecycle.lengths import check_prompts
+from kit.restore import at_stage
 from kit.rewards.scoring import as_rewards
 from kit.runs import record, stages
 from kit.runs.folder import Run
@@ -58,7 +59,7 @@ def settle(
     rewards = as_rewards(rewards) if rewards else []
     planner = Planner(policy, task, rewards, config, open, began)
     warm = stages.reached(run.path, "sft")
-    with policy.stage(run, "sft" if warm else "base"):
+    with at_stage(policy, run, "sft" if warm else "base"):
         planner.plan(warm_start=not (forgone or warm), warmed=warm)
     plan = Plan(
         text=_text(planner, [n for n in PLANNED if n not in chosen] if own else []),

@@ -12,12 +12,14 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from torch import Tensor
 
-from kit.runs.checkpoints import WEIGHTS
 from kit.types import KitError
 
 Weights = Mapping[str, Tensor]
+
+NAME = "default"  # of the adapter that trains. A KL reference or a teacher has another.
 
 _NOT_SAVED = re.compile(r"(?<=magnitude_vector)\.default\.weight|\.default\b")
 
@@ -25,7 +27,32 @@ _NOT_SAVED = re.compile(r"(?<=magnitude_vector)\.default\.weight|\.default\b")
 def parameters(model: Any) -> dict[str, Tensor]:
     """Return the adapter's parameters under the names that PEFT saves them by."""
     named = model.named_parameters()
-    return {_NOT_SAVED.sub("", name): p for name, p in named if ".lora_" in name}
+    return {_NOT_SAVED.sub("", name): p for name, p in named if is_own(name)}
+
+
+def is_own(parameter_name: str) -> bool:
+    return ".lora_" in parameter_name and NAME in parameter_name.split(".")
+
+
+def active(model: Any) -> str | None:
+    """Return the name of the one adapter that the model is using, or None if it uses none."""
+    layer = next((module for module in model.modules() if hasattr(module, "lora_A")), None)
+    if layer is None or layer.disable_adapters:
+        return None
+    return "+".join(layer.active_adapters)
+
+
+def is_active(model: Any) -> bool:
+    return active(model) == NAME
+
+
+def keep_in_fp32(model: Any, weights: Weights | None = None) -> None:
+    """Small updates are lost in half precision. `weights` are from before any rounding."""
+    for name, parameter in model.named_parameters():
+        if ".lora_" in name:
+            parameter.data = parameter.data.float()
+    if weights:
+        assign(model, weights)
 
 
 def snapshot(model: Any) -> Weights:
@@ -51,11 +78,6 @@ def fresh(model: Any, seed: int) -> Weights:
         else torch.zeros(p.shape)
         for name, p in parameters(model).items()
     }
-
-
-def switched_off(model: Any) -> Weights:
-    """Return weights with which LoRA adds nothing to the base model."""
-    return {n: w if "magnitude" in n else w * 0 for n, w in snapshot(model).items()}
 
 
 def fingerprint(weights: Weights) -> str:
@@ -99,7 +121,7 @@ def check_only_adapter_trains(model: Any) -> None:
 
 
 def read(folder: Path) -> Weights:
-    saved = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    saved = safetensors.torch.load((folder / SAFETENSORS_WEIGHTS_NAME).read_bytes())
     return {name: weight for name, weight in saved.items() if ".lora_" in name}
 
 
@@ -114,5 +136,7 @@ def files(model: Any, base_name: str) -> dict[str, bytes]:
     config |= {"base_model_name_or_path": base_name, "inference_mode": True, "auto_mapping": None}
     return {
         "adapter_config.json": json.dumps(config, indent=1, default=sorted).encode(),
-        WEIGHTS: safetensors.torch.save({**own(model), **weights}, metadata={"format": "pt"}),
+        SAFETENSORS_WEIGHTS_NAME: safetensors.torch.save(
+            {**own(model), **weights}, metadata={"format": "pt"}
+        ),
     }

@@ -7,25 +7,22 @@ from typing import Any
 
 import torch
 
+from kit.hardware import Hardware
 from kit.model import adapter, families, selftest
 from kit.model.batching import Budget
 from kit.model.engine import Engine
 from kit.model.plain import PlainEngine
 from kit.model.policy import Loaded, LoraPolicy
 from kit.model.renderer import Renderer
-from kit.model.sample import NotFinite
+from kit.model.tree import Tokens
+from kit.types import Query
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def build_policy(model: Any, tokenizer: Any, loaded: Loaded) -> LoraPolicy:
     """Raises NotFinite if the model overflows in its precision."""
-    for parameter in adapter.parameters(model).values():
-        parameter.data = parameter.data.float()  # small updates are lost in half precision
-    for module in model.modules():
-        # On some CPUs bitsandbytes would repack its weights for a kernel that has no gradient.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    adapter.keep_in_fp32(model)
     model.eval()
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     ends = model.generation_config.eos_token_id
@@ -35,43 +32,53 @@ def build_policy(model: Any, tokenizer: Any, loaded: Loaded) -> LoraPolicy:
     if loaded.chat_template:  # so that an export of a base model stops where a turn ends
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(renderer.end)
 
-    # Merging keeps an fp32 copy of the layers' weights, and on some CPUs a packed one too.
-    copies = 8 * model.num_parameters(exclude_embeddings=True)
-    merge = not loaded.load_in_4bit and loaded.hardware.can_spare(copies)
-    plain = PlainEngine(model, DTYPES[loaded.precision], tokenizer.pad_token_id)
-    tested = families.obstacle(model) or _tested(model, renderer, plain, loaded, merge)
-    engine = tested if isinstance(tested, Engine) else plain
-    if engine is plain:
-        selftest.measure(model, renderer, plain, plain)
-        print(line := f"Using the plain, slower path: {tested}.")
-        merge, loaded = False, replace(loaded, fallbacks=(*loaded.fallbacks, line))
+    def prompt(question: str) -> Tokens:
+        return renderer.prompt(Query([{"role": "user", "content": question}]))
 
-    weight_bytes = model.get_memory_footprint() + copies * merge
-    tokens = loaded.hardware.batch_tokens(weight_bytes, _token_bytes(model, loaded, merge))
-    return LoraPolicy(model, renderer, loaded, engine, Budget(tokens))
+    dtype = DTYPES[loaded.precision]
+    engine: Engine | PlainEngine | str
+    if isinstance(engine := fast_engine(model, prompt, dtype, loaded.hardware), str):
+        line = f"Using the plain, slower path: {engine}."
+        engine = PlainEngine(model, dtype, tokenizer.pad_token_id)
+        selftest.measure(prompt, engine, engine)  # it may overflow too
+        print(line)
+        loaded = replace(loaded, fallbacks=(*loaded.fallbacks, line))
+    return LoraPolicy(model, renderer, loaded, engine, budget_for(model, engine, loaded.hardware))
 
 
-def _tested(
-    model: Any, renderer: Renderer, plain: PlainEngine, loaded: Loaded, merge: bool
+def fast_engine(
+    model: Any, encode: selftest.Encode, dtype: torch.dtype, hardware: Hardware
 ) -> Engine | str:
     """Return the fast engine, or why it can't be trusted here."""
+    for module in model.modules():
+        # On some CPUs bitsandbytes would repack its weights for a kernel that has no gradient.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    if obstacle := families.obstacle(model):
+        return obstacle
+    quantized = not all(parameter.is_floating_point() for parameter in model.parameters())
     try:
-        engine = Engine(model, plain.dtype, merge)
-        gaps = selftest.measure(model, renderer, engine, plain)
+        engine = Engine(model, dtype, merge=not quantized and hardware.can_spare(_copies(model)))
+        gaps = selftest.measure(encode, engine, PlainEngine(model, dtype, pad=0))
     except Exception as error:  # whatever broke, the plain path may not depend on it
-        if isinstance(error, NotFinite) and loaded.precision == "fp16":
-            raise
         return f"the fast path failed on this model ({type(error).__name__}: {error})"
-    exact = loaded.precision == "fp32" and not loaded.load_in_4bit
+    exact = dtype == torch.float32 and not quantized
     exact &= torch.get_float32_matmul_precision() == "highest"
     return gaps.beyond(selftest.EXACT if exact else selftest.ROUGH) or engine
 
 
-def _token_bytes(model: Any, loaded: Loaded, merge: bool) -> int:
-    """Estimate what a backward pass holds for each token."""
-    config = model.config.get_text_config()
+def budget_for(model: Any, engine: Engine | PlainEngine, hardware: Hardware) -> Budget:
+    """Size a backward pass by an estimate of what it holds for each token."""
+    config, merge = model.config.get_text_config(), isinstance(engine, Engine) and engine.merge
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    if loaded.precision != "fp32":  # half precision, beside the fp32 copies that norms keep
-        return int(3 * config.num_hidden_layers * (8 * config.hidden_size + 4 * inner))
-    widths = (5 if merge else 8) * config.hidden_size + (3 if merge else 4) * inner
-    return int(4 * config.num_hidden_layers * widths)
+    if engine.dtype != torch.float32:  # half precision, beside the fp32 copies that norms keep
+        in_layer = 3 * (8 * config.hidden_size + 4 * inner)
+    else:
+        in_layer = 4 * ((5 if merge else 8) * config.hidden_size + (3 if merge else 4) * inner)
+    weight_bytes = model.get_memory_footprint() + _copies(model) * merge
+    return Budget(hardware.batch_tokens(weight_bytes, config.num_hidden_layers * in_layer))
+
+
+def _copies(model: Any) -> int:
+    """Merging keeps an fp32 copy of the layers' weights, and on some CPUs a packed one too."""
+    return 8 * int(model.num_parameters(exclude_embeddings=True))

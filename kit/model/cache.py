@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
-from unittest.mock import patch
 
 from kit.secrets import hub_token
 from kit.types import KitError
@@ -21,21 +19,17 @@ def resolved(name: str | os.PathLike[str]) -> str:
     return str(Path(name).resolve()) if os.path.isdir(name) else os.fspath(name)
 
 
-def cache_first(name: str, load: Callable[..., T]) -> T:
-    """Ask the Hub only if the cache lacks a file, as a bad connection can stall for minutes."""
-    from huggingface_hub import constants
+def cache_first(name: str, load: Callable[[str], T], file: str = "config.json") -> T:
+    """Load from the folder in the Hub's cache that has `file`, and only failing that by name.
+
+    Given a name, Transformers and Unsloth ask the Hub, and a bad connection stalls for minutes.
+    """
+    from huggingface_hub import try_to_load_from_cache
 
     if Path(name).is_dir():
-        return load()
-    # Transformers doesn't pass `local_files_only` to all its look-ups, and Unsloth takes it to mean
-    # the whole process, where a mirror may be uploading. Every request first calls this function.
-    loader, everywhere = threading.get_ident(), constants.is_offline_mode()
-
-    def is_offline() -> bool:
-        return everywhere or threading.get_ident() == loader
-
-    not_cached = (OSError, RuntimeError, ValueError, KitError)
-    with patch.object(constants, "is_offline_mode", is_offline), suppress(*not_cached):
-        return load(local_files_only=True)
+        return load(name)
+    with suppress(OSError, RuntimeError, ValueError, TypeError, KitError):  # not all is cached
+        if isinstance(cached := try_to_load_from_cache(name, file), str):
+            return load(str(Path(cached).parent))
     hub_token()  # for a gated model, from a Colab secret that may have been added just now
-    return load()
+    return load(name)

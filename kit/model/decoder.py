@@ -111,8 +111,12 @@ class Decoder:
             for n in (config.hidden_size, size)
         }
         self._ropes = {kind: self._rope(kind) for kind in set(kinds)}
-        self.layers = [self._layer(*pair) for pair in zip(base.model.layers, kinds, strict=True)]
+        self._modules = list(zip(base.model.layers, kinds, strict=True))
         self._final_gain = self._gain(base.model.norm)
+
+    def layers(self, adapter: str | None) -> list[Layer]:
+        """Return the layers with one of the model's adapters, or with none."""
+        return [self._layer(module, kind, adapter) for module, kind in self._modules]
 
     def forward(
         self,
@@ -188,7 +192,7 @@ class Decoder:
         rotates, factors = by_head.repeat_interleave(counts, dim=0).to(self.device).chunk(2, dim=1)
         return torch.cat([-frequencies, frequencies]).to(self.device) * rotates, factors
 
-    def _layer(self, module: Any, kind: str) -> Layer:
+    def _layer(self, module: Any, kind: str, adapter: str | None) -> Layer:
         attention, mlp, family = module.self_attn, module.mlp, self.family
         before_mlp = "pre_feedforward" if family.post_norms else "post_attention"
         qk_gain = None
@@ -203,10 +207,10 @@ class Decoder:
         qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
         return Layer(
             kind,
-            qkv=Projection(qkv, gain("input"), self.dtype),
-            out=Projection([attention.o_proj], None, self.dtype),
-            gate_up=Projection([mlp.gate_proj, mlp.up_proj], gain(before_mlp), self.dtype),
-            down=Projection([mlp.down_proj], None, self.dtype),
+            qkv=Projection(qkv, gain("input"), self.dtype, adapter),
+            out=Projection([attention.o_proj], None, self.dtype, adapter),
+            gate_up=Projection([mlp.gate_proj, mlp.up_proj], gain(before_mlp), self.dtype, adapter),
+            down=Projection([mlp.down_proj], None, self.dtype, adapter),
             qk_gain=qk_gain,
             out_gain=gain("post_attention") if family.post_norms else None,
             down_gain=gain("post_feedforward") if family.post_norms else None,

@@ -49,6 +49,8 @@ class Engine:
 
     def __init__(self, model: Any, dtype: torch.dtype, merge: bool) -> None:
         self.decoder, self.merge = Decoder(model, dtype), merge
+        self.model, self.dtype, self.device = model, dtype, self.decoder.device
+        self._unmerged = self.decoder.layers(adapter.NAME)
         self._trains_merged = merge and dtype == torch.float32
         self._parameters = list(adapter.parameters(model).values())
         self._weights = torch.empty(0, device=self.decoder.device)
@@ -82,14 +84,15 @@ class Engine:
         completions = decode(self.decoder, layers, prompts, requests, sampling, stop, replies)
         return completions, Work(weights, prompts, replies)
 
-    def log_probs(
+    def scores(
         self,
         pairs: Sequence[Pair],
         temperature: float = 1.0,
         work: Work | None = None,
         checkpointing: bool = False,
+        entropy: score.Entropy = "none",
     ) -> Tensor:
-        """Return the log-probability of each reply token: [pairs, longest reply]."""
+        """Return each reply token's log-probability and entropy: [pairs, longest reply, 2]."""
         weights = self._refresh()
         if work and not (work.has_graph and work.weights is weights):
             work = None
@@ -99,7 +102,7 @@ class Engine:
         if work and work.replies:
             project = work.replies.replay(pairs, tree, len(work.prompts.tree))
         run = self._run(tree, past, project, checkpointing)
-        return score.log_probs(self.decoder, run, pairs, temperature)
+        return score.scores(self.decoder, run, pairs, temperature, entropy)
 
     def _run(
         self, tree: Tree, past: Prefix | None, project: Project = apply, checkpointing: bool = False
@@ -125,6 +128,8 @@ class Engine:
         return self._weights
 
     def _layers(self, merged: bool) -> list[Layer]:
+        if (active := adapter.active(self.model)) != adapter.NAME:
+            return self.decoder.layers(active)
         if merged and not self._merged:
-            self._merged = [layer.merged() for layer in self.decoder.layers]
-        return self._merged if merged else self.decoder.layers
+            self._merged = [layer.merged() for layer in self._unmerged]
+        return self._merged if merged else self._unmerged

@@ -41,10 +41,10 @@ def obstacle(model: Any) -> str | None:
         return "this model's positions depend on the sequence length"
     if getattr(config, "use_bidirectional_attention", False):
         return "this model's attention isn't causal"
+    if any(getattr(module, "lora_variant", None) for module in model.modules()):
+        return "the fast path doesn't compute DoRA, or any other variant of LoRA"
     for name, _ in model.named_parameters():
-        if "lora_magnitude" in name:
-            return "the fast path doesn't compute DoRA"
-        if ".lora_" in name and not re.search(r"_proj\.lora_[AB]\.default\.weight$", name):
+        if ".lora_" in name and not re.search(r"_proj\.lora_[AB]\.\w+\.weight$", name):
             return f"the fast path doesn't compute the adapter's {name}"
     return None
 

@@ -7,6 +7,7 @@ one. The gain of the norm before them is part of it, and so is the residual adde
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -43,31 +44,43 @@ def prepared(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
     return lambda x, plus: x.mm(columns) if plus is None else torch.addmm(plus, x, columns)
 
 
-def _lora(layer: Any) -> tuple[Tensor, Tensor, float]:
+def _lora(layer: Any, adapter: str | None) -> tuple[Tensor, Tensor, float]:
     """Return A, B and their scale. A layer that the adapter leaves alone has those of rank 0."""
-    if not hasattr(layer, "lora_A"):
+    if adapter not in getattr(layer, "lora_A", ()):
         empty = torch.zeros(0, device=layer.weight.device)
         return empty.view(0, layer.in_features), empty.view(layer.out_features, 0), 0.0
-    return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+    return layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.scaling[adapter]
 
 
 def _frozen(layer: Any) -> Any:
     return getattr(layer, "base_layer", layer)
 
 
+def _frozen_product(layer: Any, x: Tensor) -> Tensor:
+    frozen = _frozen(layer)
+    if frozen.weight.dtype == torch.float32 != x.dtype:  # mixed precision
+        bias = None if frozen.bias is None else frozen.bias.to(x.dtype)
+        return functional.linear(x, frozen.weight.to(x.dtype), bias)
+    y: Tensor = frozen(x)
+    return y
+
+
+@dataclass(frozen=True)
 class Projection:
     """Calls the model's own frozen layers, so it serves any precision and 4 bits."""
 
-    def __init__(self, layers: Sequence[Any], gain: Tensor | None, dtype: torch.dtype) -> None:
-        self.layers, self.gain, self.dtype = layers, gain, dtype
+    layers: Sequence[Any]
+    gain: Tensor | None
+    dtype: torch.dtype
+    adapter: str | None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = (x if self.gain is None else x * self.gain).to(self.dtype)
         outputs = []
         for layer in self.layers:
-            a, b, scale = _lora(layer)
-            low = x @ a.to(self.dtype).T
-            outputs.append(torch.addmm(_frozen(layer)(x), low, b.to(self.dtype).T, alpha=scale))
+            a, b, scale = _lora(layer, self.adapter)
+            frozen, low = _frozen_product(layer, x), x @ a.to(self.dtype).T
+            outputs.append(torch.addmm(frozen, low, b.to(self.dtype).T, alpha=scale))
         y = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
         return y if residual is None else residual + y
 
@@ -81,7 +94,8 @@ class Merged:
     @torch.no_grad()
     def __init__(self, projection: Projection) -> None:
         self.gain = projection.gain
-        self.a_parts, self.b_parts, scales = zip(*map(_lora, projection.layers), strict=True)
+        parts = (_lora(layer, projection.adapter) for layer in projection.layers)
+        self.a_parts, self.b_parts, scales = zip(*parts, strict=True)
         self.ranks = [len(a) for a in self.a_parts]
         rows = [a.new_full((len(a), 1), s) for a, s in zip(self.a_parts, scales, strict=True)]
         self.scale = torch.cat(rows) * (1 if self.gain is None else self.gain)

@@ -16,8 +16,6 @@ from kit.hardware import Hardware, Precision, detect
 from kit.model import backend as backends
 from kit.model.cache import cache_first, resolved
 from kit.model.small_files import chat_tokenizer, read_config, read_tokenizer, template_text
-from kit.runs import changes, checkpoints, stages
-from kit.runs.folder import Run
 from kit.types import KitError
 
 if TYPE_CHECKING:
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
 _RANK = 16
 _MAX_LENGTH = 4096
 _SECONDS_EACH = 3e-8  # a rough time to download and load a parameter
-_OF_ONE_MODEL = ("max_length", "thinking", "chat_template", "adapter")
 _LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -50,12 +47,6 @@ def load_model(
     follows the machine. `max_length` bounds a prompt and its reply together. `thinking` is the chat
     template's switch, and `chat_template` is Jinja text, its file, or a model that has it.
     """
-    if name and Path(name, "run.json").is_file():
-        if adapter:
-            raise KitError(f"{name} is a run, which has its adapter already. Leave out `adapter`.")
-        how = {"backend": backend, "precision": precision, "thinking": thinking}
-        limit = None if max_length == _MAX_LENGTH else max_length
-        return _trained(Run(name), **how, max_length=limit, chat_template=chat_template)
     if precision and precision not in get_args(Precision):
         raise KitError(f"There is no precision {precision!r}. Use fp32, fp16 or bf16.")
     if lora_rank < 1:
@@ -98,8 +89,10 @@ def load_model(
 
     def load(how: Loaded) -> LoraPolicy:
         with waiting(f"Loading {Path(name).name}", seconds=10 + parameters * _SECONDS_EACH):
-            model, tokenizer = cache_first(name, partial(loader, how, lora))
+            model, tokenizer = cache_first(name, partial(loader, how=how, lora=lora))
             model = own_adapter.attach(model, folder) if folder else model
+            # It may have come from the cache's folder, which shouldn't be saved as its name.
+            model.config.name_or_path = model.peft_config["default"].base_model_name_or_path = name
             return build_policy(model, words if folder or template else tokenizer, how)
 
     if loaded.precision == "fp16":
@@ -109,48 +102,6 @@ def load_model(
         print(line := "Using fp32, which is slower: this model overflows in fp16.")
         loaded = replace(loaded, precision="fp32", fallbacks=(line,))
     return load(loaded)
-
-
-def load_as_before(run: Run, name: str | None = None, **loading: Any) -> LoraPolicy:
-    """Load a run's base model as it was loaded before, apart from what is given here."""
-    saved, before = run.record.model, run.record.environment
-    if name and Path(name, "run.json").is_file():
-        raise KitError(
-            f"{name} is a run, and a new run starts from a whole model. Pass it as --teacher, or "
-            f"make it a model with `python -m kit publish {name} --merged`."
-        )
-    if name and resolved(name) == saved.adapter:
-        name = None
-    if not name and changes.is_lost(saved):
-        raise KitError(
-            f"The run's model was in {saved.name}, which is gone. Give its new place with --model."
-        )
-    kept = saved.options() if saved.name else {}
-    if name and resolved(name) != saved.name and not changes.is_lost(saved):
-        kept = {key: value for key, value in kept.items() if key not in _OF_ONE_MODEL}
-    start = stages.base_folder(run.path)  # a copy of the user's adapter, which may have changed
-    if has_copy := "adapter" in kept and checkpoints.damage(start) is None:
-        kept["adapter"] = start
-    if before.backend:
-        kept["backend"] = before.backend
-    # Half precision gives way on a machine that lacks it, as when a job's run comes to a T4.
-    if before.precision in detect().precisions:
-        kept["precision"] = before.precision
-    given = {key: value for key, value in loading.items() if value is not None}
-    policy = load_model(name or saved.name or None, **kept | given)
-    if has_copy and "adapter" not in given:
-        policy.loaded = replace(policy.loaded, adapter=saved.adapter)
-    return policy
-
-
-def _trained(run: Run, **loading: Any) -> LoraPolicy:
-    policy = load_as_before(run, **loading)
-    from kit.model import adapter
-
-    if stage := stages.latest(run.path):
-        adapter.assign(policy.model, adapter.read(stages.weights_of(run.path, stage)))
-    policy.follow(run)
-    return policy
 
 
 def inspect_model(name: str) -> tuple[Any, Any]:
@@ -178,20 +129,21 @@ def _needs_4bit(config: Any, parameters: int, hardware: Hardware) -> bool:
     return hardware.needs_4bit(parameters)
 
 
-def _with_unsloth(how: Loaded, lora: dict[str, Any] | None, **options: Any) -> tuple[Any, Any]:
+def _with_unsloth(source: str, how: Loaded, lora: dict[str, Any] | None) -> tuple[Any, Any]:
     from kit.model.build import DTYPES
 
-    loader = backends.unsloth().FastLanguageModel
+    loader, options = backends.unsloth().FastLanguageModel, dict[str, Any]()
     if how.hardware.gpu:  # the engine needs the whole model on one card: this process's
         card = int(os.environ.get("LOCAL_RANK", 0))
         options |= {"device_map": {"": card}, "offload_embedding": False}
     with redirect_stdout(io.StringIO()):  # its banner, which would repeat for each model
         model, tokenizer = loader.from_pretrained(
-            how.name,
+            source,
             max_seq_length=how.max_length,
             dtype=DTYPES[how.precision],
             load_in_4bit=how.load_in_4bit,
             use_gradient_checkpointing=False,
+            use_exact_model_name=True,  # and not Unsloth's own copy of it
             **options,
         )
         if lora:
@@ -201,20 +153,21 @@ def _with_unsloth(how: Loaded, lora: dict[str, Any] | None, **options: Any) -> t
     return model, tokenizer
 
 
-def _with_transformers(how: Loaded, lora: dict[str, Any] | None, **options: Any) -> tuple[Any, Any]:
+def _with_transformers(source: str, how: Loaded, lora: dict[str, Any] | None) -> tuple[Any, Any]:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
     from kit.model.build import DTYPES
 
-    tokenizer, dtype = AutoTokenizer.from_pretrained(how.name, **options), DTYPES[how.precision]
-    if how.load_in_4bit and not _is_quantized(AutoConfig.from_pretrained(how.name, **options)):
+    tokenizer, dtype = AutoTokenizer.from_pretrained(source), DTYPES[how.precision]
+    options = {}
+    if how.load_in_4bit and not _is_quantized(AutoConfig.from_pretrained(source)):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
     device = int(os.environ.get("LOCAL_RANK", 0)) if how.hardware.gpu else "cpu"
     model = AutoModelForCausalLM.from_pretrained(
-        how.name, dtype=dtype, device_map={"": device}, **options
+        source, dtype=dtype, device_map={"": device}, **options
     )
     if lora:
         config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **lora)

@@ -6,28 +6,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from peft import PeftConfig, PeftModel, load_peft_weights
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import find_adapter_config_file
 
 from kit.model import adapter
 from kit.model.cache import cache_first, resolved
 from kit.types import KitError
 
 _MERGE = "Merge it into its model with PEFT's merge_and_unload(), save that and name the folder."
+_CONFIG = "adapter_config.json"
 _FILES = ["adapter_*", "tokenizer*", "*.jinja", "*_tokens*.json", "vocab.*", "merges.txt"]
 
 
 def is_adapter(source: str) -> bool:
-    def look(**options: bool) -> bool:
-        if find_adapter_config_file(source, **options):
-            return True
-        cached_file(source, "config.json", **options)  # raises unless a whole model is there
-        return False
-
+    if Path(source).is_dir():
+        return Path(source, _CONFIG).exists()
     try:
-        return cache_first(source, look)
+        if isinstance(try_to_load_from_cache(source, "config.json"), str):  # a whole model
+            return isinstance(try_to_load_from_cache(source, _CONFIG), str)
+        return cache_first(source, lambda place: bool(find_adapter_config_file(place)), _CONFIG)
     except (OSError, HFValidationError):
         return False  # loading it as a model says what is wrong
 
@@ -35,8 +34,8 @@ def is_adapter(source: str) -> bool:
 def folder_of(source: str) -> Path:
     """Return the folder of an adapter, after downloading it if it is on the Hub."""
 
-    def download(**options: Any) -> Path:
-        folder = Path(snapshot_download(source, allow_patterns=_FILES, **options))
+    def download(place: str) -> Path:
+        folder = Path(snapshot_download(place, allow_patterns=_FILES) if place == source else place)
         if not any(folder.glob("adapter_model.*")):
             raise FileNotFoundError("it has no weights")
         return folder
@@ -44,7 +43,7 @@ def folder_of(source: str) -> Path:
     if not is_adapter(source):
         raise KitError(f"There is no adapter at {source}: it has no adapter_config.json.")
     try:
-        return Path(source) if Path(source).is_dir() else cache_first(source, download)
+        return Path(source) if Path(source).is_dir() else cache_first(source, download, _CONFIG)
     except OSError as error:
         raise KitError(f"Can't download the adapter {source}: {error}") from None
 

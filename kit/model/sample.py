@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kit.model.activations import ActivationCache
 from kit.model.decoder import Decoder, Layer, apply
@@ -28,8 +28,8 @@ class NotFinite(KitError):
 @dataclass(frozen=True)
 class Completion:
     ids: Tokens
-    entropy: float | None = None  # the mean over its tokens
-    log_prob: float | None = None  # the sum over its tokens
+    log_probs: Sequence[float]  # of each token, before any top_k, top_p or min_p
+    entropies: Sequence[float]
 
 
 def _next_tokens(
@@ -50,6 +50,8 @@ def _next_tokens(
             kept = TopKLogitsWarper(sampling.top_k)(None, kept)
         if sampling.top_p < 1:
             kept = TopPLogitsWarper(sampling.top_p)(None, kept)
+        if sampling.min_p:
+            kept = MinPLogitsWarper(sampling.min_p)(None, kept)
         weights = probs if kept is log_probs else kept.exp()
         if sampling.retry:
             weights = untried(weights, sampling.retry, begun)
@@ -92,7 +94,8 @@ def decode(
     project = activations.record if activations else apply
     streams = [random.Random(seed) for _, seed in requests]
     replies: list[list[int]] = [[] for _ in requests]
-    entropies, log_probs = [0.0] * len(requests), [0.0] * len(requests)
+    log_probs: list[list[float]] = [[] for _ in requests]
+    entropies: list[list[float]] = [[] for _ in requests]
     decoded: list[list[int]] = [[] for _ in requests]  # each reply's rows, counted over all steps
     rows_so_far = 0
 
@@ -105,13 +108,13 @@ def decode(
         )
         begun = {}
         if sampling.retry:
-            begun = {row[i]: (requests[i][0], tuple(replies[i]), log_probs[i]) for i in row}
+            begun = {row[i]: (requests[i][0], tuple(replies[i]), sum(log_probs[i])) for i in row}
         drawn = _next_tokens(decoder.logits(hidden), rows, uniforms, sampling, begun)
         forks: dict[tuple[int, int], list[int]] = {}  # replies that still agree
         for i, (number, log_prob, entropy) in zip(row, drawn, strict=True):
             replies[i].append(token := int(number))
-            log_probs[i] += log_prob
-            entropies[i] += entropy
+            log_probs[i].append(log_prob)
+            entropies[i].append(entropy)
             if token not in stop:
                 forks.setdefault((row[i], token), []).append(i)
         if sampling.progress:  # a reply that ends is credited with the tokens that it didn't need
@@ -136,7 +139,4 @@ def decode(
     if activations:
         for (prompt, _), ids, own_rows in zip(requests, replies, decoded, strict=True):
             activations.rows[prompt, tuple(ids)] = own_rows
-    return [
-        Completion(tuple(ids), entropy / len(ids), log_prob)
-        for ids, entropy, log_prob in zip(replies, entropies, log_probs, strict=True)
-    ]
+    return list(map(Completion, map(tuple, replies), log_probs, entropies))

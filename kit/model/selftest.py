@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor
 from kit.model import adapter
 from kit.model.engine import Engine
 from kit.model.plain import PlainEngine
-from kit.model.renderer import Renderer
 from kit.model.sample import NotFinite
-from kit.types import Query, Sampling
+from kit.types import Sampling
+
+Encode = Callable[[str], Sequence[int]]  # from a question to a prompt
 
 _QUESTIONS = ("Name a colour.", "Name a large round fruit.")
 _SAMPLING = Sampling(max_new_tokens=4)
@@ -38,14 +40,12 @@ class Gaps:
 EXACT, ROUGH = Gaps(2e-3, 2e-3, 1e-2), Gaps(0.25, 0.5, 0.25)
 
 
-def measure(
-    model: Any, renderer: Renderer, engine: Engine | PlainEngine, plain: PlainEngine
-) -> Gaps:
+def measure(encode: Encode, engine: Engine | PlainEngine, plain: PlainEngine) -> Gaps:
     """Sample, score and take a gradient as a training step does, and again on the plain path.
 
     Raises NotFinite if any of it overflows.
     """
-    prompts = [renderer.prompt(Query([{"role": "user", "content": text}])) for text in _QUESTIONS]
+    model, prompts = plain.model, [tuple(encode(text)) for text in _QUESTIONS]
     requests = [(prompt, seed) for prompt in prompts for seed in range(2)]
     generator = torch.Generator().manual_seed(0)
     nudged = {  # a new adapter is zero, which would hide a fault in LoRA's part
@@ -55,26 +55,24 @@ def measure(
     eager = torch.compiler.set_stance("force_eager")  # Unsloth would compile its layers first
     with adapter.swapped(model, nudged), torch.enable_grad(), eager:
         if engine is plain:  # `generate` can't be given what isn't finite, so look first
-            _with_gradient(
-                model, plain.log_probs([(prompt, (renderer.end,)) for prompt in prompts])
-            )
-        completions, work = engine.generate(requests, _SAMPLING, renderer.stop, None, 1024)
+            _with_gradient(model, plain.scores([(prompt, prompt[-1:]) for prompt in prompts]))
+        completions, work = engine.generate(requests, _SAMPLING, (), None, 1024)
         pairs = [(prompt, c.ids) for (prompt, _), c in zip(requests, completions, strict=True)]
-        scores, gradient = _with_gradient(model, engine.log_probs(pairs, 1.0, work))
-        expected, wanted = _with_gradient(model, plain.log_probs(pairs))
+        scores, gradient = _with_gradient(model, engine.scores(pairs, 1.0, work))
+        expected, wanted = _with_gradient(model, plain.scores(pairs))
     drift = [
-        abs(c.log_prob - float(row.sum())) / len(c.ids)
+        abs(sum(c.log_probs) - float(row.sum())) / len(c.ids)
         for c, row in zip(completions, expected, strict=True)
-        if c.log_prob is not None
     ]
     return Gaps(
-        sampling=max(drift, default=0.0),
+        sampling=max(drift),
         scoring=float((scores - expected).abs().max()),
         gradient=float((gradient - wanted).norm() / wanted.norm()),
     )
 
 
 def _with_gradient(model: Any, scores: Tensor) -> tuple[Tensor, Tensor]:
+    scores = scores[..., 0]
     parts = torch.autograd.grad(scores.sum(), list(adapter.parameters(model).values()))
     gradient = torch.cat([part.flatten() for part in parts])
     if not (scores.isfinite().all() and gradient.isfinite().all()):

@@ -16,19 +16,21 @@ from kit.types import KitError
 def read_config(name: str) -> Any:
     from transformers import AutoConfig
 
-    return _read(name, partial(AutoConfig.from_pretrained, name))
+    return _read(name, AutoConfig.from_pretrained)
 
 
 def read_tokenizer(name: str, wants_template: bool = False) -> Any:
     from transformers import AutoTokenizer
 
-    def read(**options: bool) -> Any:
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        if wants_template and options.get("local_files_only") and not tokenizer.chat_template:
-            raise FileNotFoundError("The template's file may be missing from the cache.")
+    def read(source: str, **options: bool) -> Any:
+        tokenizer = AutoTokenizer.from_pretrained(source, **options)
+        if source != name and (
+            len(tokenizer) < 256 or (wants_template and not tokenizer.chat_template)
+        ):
+            raise FileNotFoundError("The cache may lack the vocabulary's or the template's file.")
         return tokenizer
 
-    return _read(name, read)
+    return _read(name, read, "tokenizer_config.json")
 
 
 def chat_tokenizer(name: str, adapter: Path | None, template: str) -> Any:
@@ -62,9 +64,9 @@ def template_text(given: str | os.PathLike[str]) -> str:
     )
 
 
-def _read(name: str, read: Callable[..., Any]) -> Any:
+def _read(name: str, read: Callable[..., Any], file: str = "config.json") -> Any:
     try:
-        return cache_first(name, partial(read, trust_remote_code=False))
+        return cache_first(name, partial(read, trust_remote_code=False), file)
     except (OSError, ValueError) as error:
         raise KitError(
             f"Can't load the model {name!r}. Give a folder, or a Hub name such as "

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from transformers import TrainerCallback, set_seed
 
@@ -22,7 +21,7 @@ from kit.runs import checkpoints
 from kit.runs.files import append_rows, rewind_rows
 from kit.runs.folder import Run
 from kit.runs.stopping import reason_to_stop, seconds_trained
-from kit.train import ranks
+from kit.train import optimizer_state, ranks
 from kit.train.signals import Signals
 from kit.types import KitError, seed_of
 
@@ -40,6 +39,7 @@ class Progress:
     recalled: list[Sequence[int]] = field(default_factory=list)
     needs_more: bool = False
     extremes: list[float] = field(default_factory=list)
+    entropy_control: list[float] = field(default_factory=list)
     best_step: int | None = None
     best_score: float | None = None
     validated_by: str = ""  # the problems and the scoring that `best_score` is from
@@ -88,11 +88,9 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
         self.trainer.resume_at(self.progress.step)
         optimizer, scheduler = parts["optimizer"], parts["lr_scheduler"]
         if (path := self.source / checkpoints.OPTIMIZER).exists():
-            moments: dict[int, dict[str, torch.Tensor]] = {}
-            for key, tensor in safetensors.torch.load(path.read_bytes()).items():
-                number, name = key.split(".")
-                moments.setdefault(int(number), {})[name] = tensor.clone()
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+            optimizer.load_state_dict(
+                {**optimizer.state_dict(), "state": optimizer_state.read(path)}
+            )
         else:
             print(f"Warning: {self.source.name} has no optimizer state, so Adam starts afresh.")
         scheduler.last_epoch = self.progress.scheduler_step - 1
@@ -105,10 +103,14 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.signals.hold()  # until the step is on record
         self.updating = True
+        gradients = [p.grad for p in self.policy.scorer.parameters if p.grad is not None]
+        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+            self.policy.model.zero_grad()  # the optimizer leaves a parameter with no gradient alone
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self.progress.step, self.updating = state.global_step, False
-        self.progress.scheduler_step = parts["lr_scheduler"].last_epoch
+        if state.global_step % self.trainer.updates_per_step == 0:
+            self.progress.step, self.updating = self.trainer.steps_taken, False
+            self.progress.scheduler_step = parts["lr_scheduler"].last_epoch
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         ranks.on_first(lambda: self._save_if_due(control.should_training_stop))
@@ -133,13 +135,10 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
 
     def save(self) -> None:
         model, step = self.policy.model, self.progress.step
-        moments = {
-            f"{number}.{name}": tensor.cpu()
-            for number, state in self.trainer.optimizer.state_dict()["state"].items()
-            for name, tensor in state.items()
-        }
         files = adapter.files(model, self.policy.loaded.name)
-        files[checkpoints.OPTIMIZER] = safetensors.torch.save(moments)
+        files[checkpoints.OPTIMIZER] = optimizer_state.saved(
+            self.trainer.optimizer.state_dict()["state"]
+        )
         files[checkpoints.STATE] = json.dumps(vars(self.progress)).encode()
         checkpoints.write(checkpoints.folder_of(self.run.path, step, self.stage), files)
         keep = self.run.config.keep_checkpoints
@@ -162,6 +161,7 @@ class Logging(TrainerCallback):  # type: ignore[misc]
         self.zero = time.monotonic() - seconds_trained(self.rows)
         self.skipped, self.ended = 0, ""
         self.bar: Any = None
+        self.trainer: Any = None
 
     def reason_to_stop(self, row: dict[str, Any]) -> str:
         if self.run.config.minutes:
@@ -169,14 +169,17 @@ class Logging(TrainerCallback):  # type: ignore[misc]
         return reason_to_stop(self.run.config, self.plan, [*self.rows, row])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self.began = time.monotonic()
+        if state.global_step % self.trainer.updates_per_step == 0:
+            self.began = time.monotonic()
 
     def on_log(
         self, args: Any, state: Any, control: Any, logs: dict[str, Any], **parts: Any
     ) -> None:
         if "loss" in logs:
-            row = {"stage": self.stage, "step": state.global_step}
+            row = {"stage": self.stage, "step": self.trainer.steps_taken}
             row |= {key: x for key, x in logs.items() if x is not None and key != "epoch"}
+            if not math.isfinite(row.get("grad_norm", 0.0)):
+                row["skipped"] = bool(row.pop("grad_norm"))
             row["step_time"] = time.monotonic() - self.began
             self.ended = ranks.on_first(lambda: self._write(row))
             control.should_training_stop |= bool(self.ended)
@@ -208,11 +211,12 @@ class Logging(TrainerCallback):  # type: ignore[misc]
 
 def train(trainer: Any, logging: Logging, checkpointing: Checkpointing, *others: Any) -> None:
     """Run a trainer from its checkpoint. Whatever stops it, the finished steps are saved."""
-    checkpointing.trainer, checkpointing.logging = trainer, logging
+    checkpointing.trainer = logging.trainer = trainer
+    checkpointing.logging = logging
     progress = checkpointing.progress
     for callback in (logging, checkpointing, *others):
         trainer.add_callback(callback)
-    label, total = _LABELS[logging.stage], trainer.args.max_steps
+    label, total = _LABELS[logging.stage], trainer.args.max_steps // trainer.updates_per_step
     if progress.step and ranks.index() == 0:
         print(f"Resuming {label} after step {progress.step} of {total}.")
     logging.bar = Bar(desc=label, total=total, initial=progress.step, disable=ranks.index() > 0)

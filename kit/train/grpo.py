@@ -1,4 +1,4 @@
-"""The GRPO stage: it repeats `GrpoStep`, validates, watches for trouble and saves the result."""
+"""The GRPO stage: it starts the trainer, validates, watches for trouble and saves the result."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from kit.train.callbacks import Checkpointing, Logging, Progress, train
 from kit.train.experience import Experience, examples
 from kit.train.exploration import Search
 from kit.train.result import save_result
-from kit.train.step import GrpoStep
+from kit.train.rollout import Rollout
+from kit.train.stage_trainers import TaskTrainer, training
 from kit.train.teachers import Teachers
-from kit.train.trl import Trainer, lent
 from kit.train.warm_start import starting_weights
 from kit.types import KitError, Reward, Task
 
@@ -60,16 +60,16 @@ def grpo(
         if progress.curriculum:
             experience.curriculum.restore(progress.curriculum)
         search = Search(progress.recalled, progress.needs_more, progress.extremes)
-        step = GrpoStep(policy, config, experience, reference, teachers, search)
+        rollout = Rollout(policy, config, experience, reference, search)
         turns = task.max_turns if task.credit == "episode" else 1
         longest = config.sampling(task).max_new_tokens * turns
-        monitor = _Monitor(step, checkpointing, observe() if ranks.index() == 0 else None)
+        monitor = _Monitor(rollout, checkpointing, observe() if ranks.index() == 0 else None)
         try:
             ranks.on_first(monitor.validate_start)
-            with lent(policy):
-                train(
-                    Trainer(policy, config, step, longest), monitor.logging, checkpointing, monitor
-                )
+            with training(policy):
+                trainer = TaskTrainer(rollout, teachers, longest)
+                trainer.entropy_control = progress.entropy_control
+                train(trainer, monitor.logging, checkpointing, monitor)
         except Stopped as stop:
             best = _keep_best(policy, task, run, progress, reference)
             raise Stopped(
@@ -117,9 +117,9 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
     """Adds validation and example replies to the logs, and shows them to the guards."""
 
     def __init__(
-        self, step: GrpoStep, checkpointing: Checkpointing, observer: Observer | None
+        self, rollout: Rollout, checkpointing: Checkpointing, observer: Observer | None
     ) -> None:
-        self.step, self.checkpointing, self.observer = step, checkpointing, observer
+        self.rollout, self.checkpointing, self.observer = rollout, checkpointing, observer
         self.run = checkpointing.run
         self.logging = Logging(self.run, "grpo", self._complete)
         self.history = [row for row in self.run.metrics() if row["stage"] == "grpo"]
@@ -127,23 +127,24 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
         self.examples: list[dict[str, Any]] = []
         self.warned: set[str] = set()
         config = self.run.config
-        self.task = leaks.unseen(step.experience.task, self.run.path, testing=False)
+        self.task = leaks.unseen(rollout.experience.task, self.run.path, testing=False)
         wanted = config.validate_every and config.validation_episodes
         self.validates = bool(wanted) and self.task.size("validation") != 0
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        step, log = state.global_step + 1, self.logging
-        self.step.optimism = ranks.on_first(
+        log, step = self.logging, self.logging.trainer.steps_taken + 1
+        self.rollout.optimism = ranks.on_first(
             lambda: optimism(self.run.config, log.plan, log.rows, step)
         )
 
     def _complete(self, row: dict[str, Any]) -> None:
-        experience, progress = self.step.experience, self.checkpointing.progress
+        experience, progress = self.rollout.experience, self.checkpointing.progress
         config, task = self.run.config, experience.task
         row["tokens_per_second"] = row["completions/tokens"] / row["step_time"]
         progress.curriculum = experience.curriculum.state()
-        vars(progress).update(vars(self.step.search))
-        self.examples = examples(task, self.step.drawn, progress.step)
+        progress.entropy_control = self.logging.trainer.entropy_control
+        vars(progress).update(vars(self.rollout.search))
+        self.examples = examples(task, self.rollout.drawn, progress.step)
         append_rows(self.run.path / "samples.jsonl", self.examples)
         if not self.validates:
             return
@@ -156,20 +157,20 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
 
     def validate_start(self) -> None:
         """Make the weights from before GRPO the ones to beat."""
-        progress, step = self.checkpointing.progress, self.step
+        progress, rollout = self.checkpointing.progress, self.rollout
         if not self.validates:
             return
-        problems = plan_of(self.task, step.config, "validation").name(self.task)
-        name = f"{step.experience.rubric.name} on {problems}"
+        problems = plan_of(self.task, rollout.config, "validation").name(self.task)
+        name = f"{rollout.experience.rubric.name} on {problems}"
         if progress.validated_by != name:
             progress.validated_by, progress.best_step, progress.best_score = name, None, None
-        if step.config.keep_best and progress.best_score is None:
-            with adapter.swapped(step.policy.model, step.reference):
+        if rollout.config.keep_best and progress.best_score is None:
+            with adapter.swapped(rollout.policy.model, rollout.start):
                 self._validate(0)
 
     def _validate(self, step: int) -> float | None:
-        progress, rewards = self.checkpointing.progress, self.step.experience.rubric.rewards
-        policy, plan = self.step.policy, plan_of(self.task, self.run.config, "validation")
+        progress, rewards = self.checkpointing.progress, self.rollout.experience.rubric.rewards
+        policy, plan = self.rollout.policy, plan_of(self.task, self.run.config, "validation")
         with FractionalBar(desc="Validating", total=plan.episodes, delay=20, leave=False) as bar:
             try:
                 found = measure(policy, self.task, plan, rewards, report=bar.reach, in_full=False)

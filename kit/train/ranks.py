@@ -61,11 +61,3 @@ def distribute(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> li
     """Let each process work on its share, and give every process a result for each item."""
     results = on_all(lambda: work(share(items)) if share(items) else [])
     return [results[i % count()][i // count()] for i in range(len(items))]
-
-
-def average(tensor: T) -> T:
-    """Return a tensor's mean over the processes."""
-    from accelerate.utils import reduce
-
-    mean: T = reduce(tensor, "mean") if count() > 1 else tensor
-    return mean

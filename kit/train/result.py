@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from itertools import count
 
-from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.rollout import first_prompt
 from kit.runs import checkpoints
@@ -17,11 +16,10 @@ def _probe(policy: LoraPolicy, task: Task, run: Run, query: Query) -> dict[str, 
     """Record how the policy and its base score one reply."""
     limit = min(run.config.sampling(task).max_new_tokens, 16)
     reply = policy.sample([query], 1, Sampling(limit, temperature=0))[0][0]
-    pairs = [(reply.prompt_ids, reply.ids)]
-    trained, base = (
-        policy.log_probs_with(weights, pairs)[0].tolist()
-        for weights in (adapter.snapshot(policy.model), adapter.switched_off(policy.model))
-    )
+    pair = reply.prompt_ids, reply.ids
+    trained = policy.scorer.score([pair])[pair][:, 0].tolist()
+    with policy.model.disable_adapter():
+        base = policy.scorer.score([pair])[pair][:, 0].tolist()
     return {"prompt_ids": reply.prompt_ids, "reply_ids": reply.ids, "policy": trained, "base": base}
 
 

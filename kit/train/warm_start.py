@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from collections.abc import Callable
 
 from kit.config import Config
 from kit.model import adapter
@@ -15,23 +11,12 @@ from kit.model.policy import LoraPolicy
 from kit.progress import Bar
 from kit.runs import checkpoints, stages
 from kit.runs.folder import Run
-from kit.train import ranks, update
+from kit.train import ranks
 from kit.train.callbacks import Checkpointing, Logging, train
 from kit.train.demonstrations import demonstrations
+from kit.train.stage_trainers import WarmStartTrainer, training
 from kit.train.trajectory import Trajectory, trajectory_of
-from kit.train.trl import Batch, Metrics, WarmStartTrainer, lent
 from kit.types import KitError, Task
-
-
-def _step(policy: LoraPolicy, config: Config, examples: Sequence[Trajectory]) -> Metrics:
-    """Take the gradient of the mean cross-entropy of the demonstrated tokens."""
-    tokens_each = sum(ranks.on_all(lambda: sum(sum(e.mask) for e in examples))) / ranks.count()
-
-    def loss_of(some: slice, log_probs: Tensor) -> Tensor:
-        mask = pad_sequence([torch.tensor(e.mask) for e in examples[some]], batch_first=True)
-        return -(log_probs * mask.to(log_probs.device)).sum() / tokens_each
-
-    return update.backward(policy, config, [e.pair for e in examples], loss_of)
 
 
 def _save(policy: LoraPolicy, run: Run, steps: int) -> None:
@@ -93,13 +78,9 @@ def warm_start(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], o
     checkpointing = Checkpointing(policy, run, "sft", on_save)
     progress = checkpointing.progress
 
-    def step(_: object, batch: Batch) -> Metrics:
-        return _step(policy, config, [examples[i] for i in batch["index"].tolist()])
-
     if examples and progress.step < config.warm_start_steps:
-        per_step = len(examples) // config.warm_start_steps
-        remaining = range(progress.step * per_step, len(examples))
-        with lent(policy):
-            trainer = WarmStartTrainer(policy, config, step, remaining, per_step // ranks.count())
+        start = progress.step * len(examples) // config.warm_start_steps
+        with training(policy):
+            trainer = WarmStartTrainer(policy, config, examples, start)
             train(trainer, Logging(run, "sft"), checkpointing)
     ranks.on_first(lambda: _save(policy, run, progress.step))

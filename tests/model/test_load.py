@@ -1,7 +1,6 @@
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -79,14 +78,18 @@ def test_a_template_without_a_system_role_gets_it_in_the_first_turn(policy):
     assert "user\nBe brief.\n\nHi" in policy.tokenizer.decode(list(reply.prompt_ids))
 
 
-def test_reading_the_cache_leaves_other_threads_online(hub):
-    from huggingface_hub import constants, whoami
+def test_a_cached_model_is_read_from_its_folder_unless_a_part_is_missing(tmp_path, monkeypatch):
+    from huggingface_hub import constants
 
-    def read(local_files_only):
-        with pytest.raises(ConnectionError, match="offline mode"):
-            whoami()
-        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as mirror:
-            patch.setattr(constants, "HF_HUB_OFFLINE", True)  # as Unsloth does meanwhile
-            return mirror.submit(whoami).result()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    (folder := tmp_path / "models--some--model/snapshots/abc").mkdir(parents=True)
+    (refs := folder.parents[1] / "refs").mkdir()
+    (refs / "main").write_text("abc")
+    assert cache_first("some/model", str) == "some/model"
+    (folder / "config.json").write_text("{}")
+    assert cache_first("some/model", str) == str(folder)
 
-    assert cache_first("some/model", read) == whoami()
+    def lacks_weights(place):
+        return place if place == "some/model" else (folder / "model.safetensors").read_bytes()
+
+    assert cache_first("some/model", lacks_weights) == "some/model"

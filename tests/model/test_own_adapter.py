@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 import kit
 from kit.bench.workload import noise
 from kit.model import adapter
+from kit.restore import at_stage
 from kit.types import KitError
 from tests import tiny
 
@@ -58,7 +59,7 @@ def test_an_adapter_is_the_base_stage_and_trains_on_without_its_folder(tiny_mode
     again = kit.load_model(run)
     assert again.loaded == policy.loaded
     torch.testing.assert_close(logits(again.model), trained)
-    with again.stage(run, "base"):
+    with at_stage(again, run, "base"):
         torch.testing.assert_close(logits(again.model), start)
     kit.grpo(again, kit.load_task("lookup"), kit.Run(run.path, steps=3), rewards=[noise])
     assert 0 < (logits(again.model) - trained).norm() < 0.1 * start.norm()

@@ -3,7 +3,12 @@ from collections import Counter
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from kit.bench.operations import per_token
 from kit.model import adapter, engine
@@ -23,14 +28,17 @@ def distribution(policy, tokens, sampling):
     scores = policy.model(input_ids=torch.tensor([tokens])).logits[:, -1]
     scores = TemperatureLogitsWarper(sampling.temperature)(None, scores)
     scores = TopKLogitsWarper(sampling.top_k or 10**6)(None, scores)
-    return TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)[0]
+    scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+    return MinPLogitsWarper(sampling.min_p)(None, scores).softmax(-1)[0]
 
 
 def test_greedy_replies_equal_those_of_generate(architecture):
     policy, requests = load(architecture), [(prompt, 0) for prompt in PROMPTS]
     sampling = Sampling(14, temperature=0)
     plain, _ = plain_engine(policy.model).generate(requests, sampling, policy.renderer.stop)
-    assert [d.ids for d in policy.draw(requests, sampling)[0]] == [d.ids for d in plain]
+    assert [d.ids for d in policy.sampler.draw(requests, sampling, policy.renderer.stop)] == [
+        d.ids for d in plain
+    ]
 
 
 def test_each_sampled_token_comes_from_the_models_distribution_for_its_own_reply(architecture):
@@ -38,25 +46,31 @@ def test_each_sampled_token_comes_from_the_models_distribution_for_its_own_reply
     policy, sampling = load(architecture), Sampling(10, top_k=3)
     policy.renderer.stop = frozenset(range(0, 700, 6))
     requests = [(PROMPTS[seed % 5 % 3], seed) for seed in range(20)]
-    drawn, _ = policy.draw(requests, sampling)
+    drawn = policy.sampler.draw(requests, sampling, policy.renderer.stop)
     assert len({len(d.ids) for d in drawn}) > 2
     for (prompt, _), reply in zip(requests, drawn, strict=True):
         with torch.no_grad():
             logits = policy.model(input_ids=torch.tensor([prompt + reply.ids[:-1]])).logits
         logits = logits[0, len(prompt) - 1 :]
         assert (logits.topk(3).indices == torch.tensor(reply.ids)[:, None]).any(1).all()
-        entropy = torch.distributions.Categorical(logits=logits).entropy().mean()
-        assert reply.entropy == pytest.approx(float(entropy), abs=1e-4)
+        entropy = torch.distributions.Categorical(logits=logits).entropy()
+        assert reply.entropies == pytest.approx(entropy.tolist(), abs=1e-4)
         assert not set(reply.ids[:-1]) & policy.renderer.stop
 
 
 @pytest.mark.parametrize(
     "sampling",
-    [Sampling(2, 0.25), Sampling(2, 1.3, top_k=5), Sampling(2, 0.4, 0.5), Sampling(2, 0.8, 0.7, 8)],
+    [
+        Sampling(2, 0.25),
+        Sampling(2, 1.3, top_k=5),
+        Sampling(2, 0.4, 0.5),
+        Sampling(2, 0.8, 0.7, 8),
+        Sampling(2, 0.5, min_p=0.2),
+    ],
 )
 def test_pairs_of_tokens_follow_the_models_distribution(policy, sampling):
     policy.renderer.stop, draws = frozenset(), 4000
-    drawn, _ = policy.draw([(PROMPTS[0], seed) for seed in range(draws)], sampling)
+    drawn = policy.sampler.draw([(PROMPTS[0], seed) for seed in range(draws)], sampling, ())
     counts, first = Counter(d.ids for d in drawn), distribution(policy, PROMPTS[0], sampling)
     second = {a: distribution(policy, (*PROMPTS[0], a), sampling) for a in {a for a, _ in counts}}
     assert all(first[a] * second[a][b] > 0 for a, b in counts)

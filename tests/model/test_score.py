@@ -7,9 +7,10 @@ from kit.model import adapter, linear
 from kit.model.batching import packed
 from kit.model.engine import Engine
 from kit.model.families import FAMILIES
+from kit.model.sampler import Recording
 from kit.model.tree import Tree
 from kit.types import Sampling
-from tests.policies import ARCHITECTURES, load, plain_engine
+from tests.policies import ARCHITECTURES, load, on_the_plain_path, plain_engine
 
 
 def ragged(seed, longest=30):
@@ -35,7 +36,7 @@ def with_gradient(policy, scores):
 def assert_same(policy, pairs, fast, temperature):
     scores, gradient = with_gradient(policy, fast)
     expected, wanted = with_gradient(
-        policy, plain_engine(policy.model).log_probs(pairs, temperature)
+        policy, plain_engine(policy.model).scores(pairs, temperature)[..., 0]
     )
     torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
     assert wanted.norm() > 0
@@ -48,7 +49,9 @@ def test_every_served_architecture_is_tested():
 
 def sampled(policy, prompts, sampling):
     requests = [(prompt, seed) for seed, prompt in enumerate(prompts)]
-    drawn, work = policy.draw(requests, sampling, keep_graph=True)
+    recording = Recording(keep_graph=True)
+    drawn = policy.sampler.draw(requests, sampling, policy.renderer.stop, recording)
+    (work,) = recording.work
     assert work.has_graph
     return [(prompt, d.ids) for prompt, d in zip(prompts, drawn, strict=True)], work
 
@@ -57,7 +60,37 @@ def sampled(policy, prompts, sampling):
 def test_fast_log_probs_and_gradients_equal_the_plain_ones(architecture, longest):
     policy, pairs = load(architecture), ragged(longest, longest)
     assert "fast path" in repr(policy)
-    assert_same(policy, pairs, policy.engine.log_probs(pairs, 0.7), 0.7)
+    assert_same(policy, pairs, policy.engine.scores(pairs, 0.7)[..., 0], 0.7)
+
+
+def test_entropies_and_their_gradient_equal_the_plain_ones(architecture):
+    policy, pairs = load(architecture), ragged(0)
+    (ours, gradient), (plain, wanted) = (
+        with_gradient(policy, engine.scores(pairs, 0.7, entropy="gradient")[..., 1])
+        for engine in (policy.engine, plain_engine(policy.model))
+    )
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0)
+    assert (gradient - wanted).norm() < 1e-3 * wanted.norm()
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_the_samplers_own_scores_are_the_scorers_but_for_an_environments_tokens(policy, plain):
+    policy, recording = on_the_plain_path(policy) if plain else policy, Recording()
+    sampling = Sampling(4, 0.7, top_k=9)
+    (first,) = policy.sampler.draw([((5, 6), 0)], sampling, (699,), recording)
+    (second,) = policy.sampler.draw([((5, 6, *first.ids, 7), 1)], sampling, (699,), recording, True)
+    pair, mask = ((5, 6), (*first.ids, 7, *second.ids)), [1] * 4 + [0] + [1] * 4
+    wanted = policy.scorer.score([pair], 0.7)[pair] * torch.tensor(mask)[:, None]
+    torch.testing.assert_close(recording.scores(pair, mask), wanted, atol=1e-4, rtol=0)
+    assert recording.scores(pair) is None
+
+
+def test_no_log_probability_is_above_0_in_half_precision(tiny_model):
+    policy = load(tiny_model, precision="bf16")
+    requests = [((5 + n, 6, 7), 0) for n in range(50)]
+    likeliest = policy.sampler.draw(requests, Sampling(1, 0), ())
+    pairs = [(prompt, reply.ids) for (prompt, _), reply in zip(requests, likeliest, strict=True)]
+    assert -0.01 < max(s[0, 0] for s in policy.scorer.score(pairs, 0.02).values()) <= 0
 
 
 @pytest.mark.parametrize("merge", [False, True])
@@ -70,7 +103,7 @@ def test_each_way_of_multiplying_agrees_and_gradients_flow_through_prompts_run_e
     engine = Engine(policy.model, torch.float32, merge)
     _, work = engine.generate([(p, 0) for p, _ in pairs], Sampling(2), (), None, 4000)
     assert work.has_graph and "fast path" in repr(policy)
-    assert_same(policy, pairs[3:], engine.log_probs(pairs[3:], 1.0, work), 1.0)
+    assert_same(policy, pairs[3:], engine.scores(pairs[3:], 1.0, work)[..., 0], 1.0)
 
 
 @pytest.mark.parametrize("stranger", [False, True])
@@ -86,7 +119,7 @@ def test_replies_just_drawn_are_scored_without_redoing_their_products(
 
     calls, product = [], linear.Merged.product
     monkeypatch.setattr(linear.Merged, "product", lambda *args: calls.append(1) or product(*args))
-    scores = policy.engine.log_probs(pairs, 1.0, work)
+    scores = policy.engine.scores(pairs, 1.0, work)[..., 0]
     assert bool(calls) == stranger
     assert_same(policy, pairs, scores, 1.0)
 
@@ -94,20 +127,20 @@ def test_replies_just_drawn_are_scored_without_redoing_their_products(
 def test_work_from_other_weights_isnt_reused(policy):
     pairs, work = sampled(policy, [(5, 6, 7)] * 3, Sampling(4))
     adapter.assign(policy.model, {n: w * 2 for n, w in adapter.snapshot(policy.model).items()})
-    assert_same(policy, pairs, policy.engine.log_probs(pairs, 1.0, work), 1.0)
+    assert_same(policy, pairs, policy.engine.scores(pairs, 1.0, work)[..., 0], 1.0)
 
 
 def test_replies_of_one_token_need_only_the_prompts(policy):
     pairs, work = sampled(policy, [(5, 6, 7)] * 2, Sampling(1))
-    assert_same(policy, pairs, policy.engine.log_probs(pairs, 1.0, work), 1.0)
+    assert_same(policy, pairs, policy.engine.scores(pairs, 1.0, work)[..., 0], 1.0)
 
 
 @pytest.mark.parametrize("options", [{"precision": "bf16"}, {"load_in_4bit": True}])
 def test_the_fast_path_serves_half_precision_and_4_bits(tiny_model, options):
     policy, pairs = load(tiny_model, **options), ragged(0)
-    _, gradient = with_gradient(policy, policy.engine.log_probs(pairs))
+    _, gradient = with_gradient(policy, policy.engine.scores(pairs)[..., 0])
     assert "fast path" in repr(policy)
-    _, wanted = with_gradient(policy, plain_engine(policy.model).log_probs(pairs, 1.0))
+    _, wanted = with_gradient(policy, plain_engine(policy.model).scores(pairs, 1.0)[..., 0])
     assert torch.cosine_similarity(gradient, wanted, dim=0) > 0.99
     assert {p.dtype for p in adapter.parameters(policy.model).values()} == {torch.float32}
 

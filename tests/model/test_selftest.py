@@ -29,7 +29,7 @@ def test_a_fault_in_the_fast_path_gives_one_line_and_the_plain_path(
     backward = linear._MergedProduct.backward
     target, name, planted = {
         "sampling": (kv_cache.KVCache, "__call__", scaled(kv_cache.KVCache.__call__, 1.5)),
-        "scoring": (kit.model.score, "log_probs", scaled(kit.model.score.log_probs, 1.1)),
+        "scoring": (kit.model.score, "scores", scaled(kit.model.score.scores, 1.1)),
         "gradient": (linear._MergedProduct, "backward", lambda ctx, g: backward(ctx, g * 1.1)),
         "failed": (decoder.Decoder, "forward", None),
     }[fault]
@@ -42,7 +42,7 @@ def test_a_fault_in_the_fast_path_gives_one_line_and_the_plain_path(
 
 
 def test_products_that_torch_may_round_keep_the_fast_path(tiny_model, monkeypatch):
-    monkeypatch.setattr(kit.model.score, "log_probs", scaled(kit.model.score.log_probs, 1.003))
+    monkeypatch.setattr(kit.model.score, "scores", scaled(kit.model.score.scores, 1.003))
     assert "plain path" in repr(load(tiny_model))
     torch.set_float32_matmul_precision("high")
     try:

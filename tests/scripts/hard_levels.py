@@ -28,6 +28,7 @@ import kit
 from kit.bench.learning.arms import train_until
 from kit.evaluation.intervals import paired_interval, verdict
 from kit.evaluation.measure import Plan, measure
+from kit.restore import at_stage
 from kit.rollout import play
 from kit.runs import stages
 from kit.runs.files import read_json, write_json
@@ -204,7 +205,7 @@ def main(arguments=None):
     evaluate("sft", *more_sft(given, task, start))
     for attempt in given.attempts:
         folder, rows = grpo(given, task, start, policy, attempt)
-        with policy.stage(kit.Run(folder), "grpo"):
+        with at_stage(policy, kit.Run(folder), "grpo"):
             evaluate(attempt, policy, rows)
     report(given, results)
 

@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 
 import kit
 from kit.config import Config
+from kit.restore import at_stage
 from kit.rubric import Rubric
 from kit.tasks.guess import GuessEnv, GuessTask
 from kit.train.experience import Experience
-from kit.train.step import GrpoStep
+from kit.train.rollout import Rollout
 
 SETTINGS = {
     "warm_start_steps": 2,
@@ -73,7 +74,7 @@ def test_both_replies_carry_loss_and_the_hint_does_not(policy, local):
     task = Wordy()
     experience = Experience(Rubric(task), Config(groups=2, group_size=4))
     states = experience.draw_states(2)
-    with policy.stage(local, "grpo"):
+    with at_stage(policy, local, "grpo"):
         groups = experience.reward(states, experience.sample(policy, states, (1, 0)))
     rows = experience.trajectories(groups)
     episodes = [member.episode for group in groups for member in group.members]
@@ -95,13 +96,13 @@ def test_training_through_a_server_gives_the_same_weights(policy, local, tmp_pat
 
 
 def test_a_resumed_run_draws_and_learns_the_same(policy, local, tmp_path, monkeypatch):
-    real = GrpoStep.__call__
+    real = Rollout.__call__
 
-    def stopping(step, trainer, batch):
-        return 1 / 0 if trainer.state.global_step == 2 else real(step, trainer, batch)
+    def stopping(rollout, slots, trainer):
+        return 1 / 0 if trainer.state.global_step == 2 else real(rollout, slots, trainer)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(GrpoStep, "__call__", stopping)
+        patch.setattr(Rollout, "__call__", stopping)
         train(policy, Wordy(), tmp_path)
     resumed = train(policy, Wordy(), tmp_path)
     assert rewards(resumed) == rewards(local)

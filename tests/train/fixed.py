@@ -1,14 +1,19 @@
 """Fixed samples, and the gradients that a trainer takes from them."""
 
-from types import SimpleNamespace
+from dataclasses import dataclass
 
 import torch
 from transformers import TrainerCallback
 
 import kit
+from kit.bench.stock import stock_trainer
 from kit.config import Config
 from kit.model import adapter
+from kit.train.rollout import Rollout
+from kit.train.stage_trainers import TaskTrainer, training
+from kit.train.teachers import Teachers
 from kit.train.trajectory import Trajectory
+from kit.train.trl import scoring_on
 
 END, LIMIT = 2, 6
 
@@ -58,9 +63,7 @@ class Gradients(TrainerCallback):
         self.policy, self.steps = policy, []
 
     def on_pre_optimizer_step(self, *args, **kwargs):
-        parameters = [
-            p for n, p in adapter.parameters(self.policy.model).items() if ".ref." not in n
-        ]
+        parameters = adapter.parameters(self.policy.model).values()
         self.steps.append(torch.cat([parameter.grad.flatten() for parameter in parameters]))
 
 
@@ -72,48 +75,26 @@ def take_steps(policy, trainer):
     return gradients.steps, [row for row in trainer.state.log_history if "loss" in row]
 
 
-class FixedExperience:
+@dataclass
+class FixedRollout(Rollout):
     """Gives a step fixed rows, and leaves the graph of their prompts behind as sampling does."""
 
-    rubric = SimpleNamespace(rewards=())
-    curriculum = SimpleNamespace(metrics=dict)
+    rows: tuple = ()
 
-    def __init__(self, rows, settings):
-        self.rows, self.sampling = rows, settings.sampling(None)
-
-    def sample(self, sampler, *_):
+    def play(self, count, trainer):
         requests = [(row.prompt, 0) for row in self.rows]
-        _, work = sampler.policy.draw(requests, self.sampling, sampler.keep_graph)
-        sampler.work += [work] if work else []
-
-    def draw_states(self, count):
-        return []
-
-    def reward(self, *_, **__):
-        return []
-
-    def observe(self, groups):
-        pass
-
-    def trajectories(self, *_):
+        self.policy.sampler.draw(requests, self.config.sampling(None), (), trainer.recording)
         return self.rows
 
 
 def kit_steps(policy, settings, rows=ROWS, teachers=(), task=None):
-    from kit.train.step import GrpoStep
-    from kit.train.teachers import Teachers
-    from kit.train.trl import Trainer, lent
-
-    reference = adapter.snapshot(policy.model)
+    rollout = FixedRollout(policy, settings, None, adapter.snapshot(policy.model), rows=rows)
     teachers = Teachers(teachers, policy, task or kit.Task())
-    step = GrpoStep(policy, settings, FixedExperience(rows, settings), reference, teachers)
-    with lent(policy):
-        return take_steps(policy, Trainer(policy, settings, step, LIMIT))
+    with training(policy):
+        return take_steps(policy, TaskTrainer(rollout, teachers, LIMIT))
 
 
 def stock_steps(policy, settings, rows_at_once=4):
-    from kit.bench.stock import stock_trainer
-
     def rollout(prompts, trainer):
         return {
             "prompt_ids": [list(row.prompt) for row in ROWS],
@@ -125,7 +106,9 @@ def stock_steps(policy, settings, rows_at_once=4):
     def reward(**_):
         return [row.reward for row in ROWS]
 
-    return take_steps(policy, stock_trainer(policy, settings, "abc", reward, rows_at_once, rollout))
+    trainer = stock_trainer(policy, settings, "abc", reward, rows_at_once, rollout)
+    with scoring_on(trainer.args.device, entropy_gradient=True):
+        return take_steps(policy, trainer)
 
 
 def assert_close(ours, theirs, tolerance=2e-3):

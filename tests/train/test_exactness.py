@@ -1,12 +1,13 @@
 """The kit's update against stock TRL's, on the same samples."""
 
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
 
-from kit.model import score
-from kit.train import update
+from kit.config import SETTINGS
+from kit.model import score, scorer
 from tests.policies import load, on_the_plain_path
 from tests.train.fixed import ROWS, assert_close, config, kit_steps, stock_steps
 
@@ -15,7 +16,8 @@ def compare(folder, settings, tokens=None, plain=False):
     policy = load(folder)
     policy.budget.tokens = tokens or policy.budget.tokens
     ours, logs = kit_steps(on_the_plain_path(policy) if plain else policy, settings)
-    theirs, expected = stock_steps(load(folder), settings)
+    at_once = 12 if settings.loss_type == "bnpo" else 4  # it divides by a micro-batch's tokens
+    theirs, expected = stock_steps(load(folder), settings, at_once)
     assert_close(ours, theirs)
     assert [row["loss"] for row in logs] == pytest.approx([r["loss"] for r in expected], abs=1e-4)
     return logs
@@ -23,7 +25,7 @@ def compare(folder, settings, tokens=None, plain=False):
 
 @pytest.mark.parametrize("tokens", [None, 14], ids=["one batch", "accumulated"])
 @pytest.mark.parametrize("beta", [0.0, 0.5])
-@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo"])
+@pytest.mark.parametrize("loss_type", get_args(SETTINGS["loss_type"].annotation))
 def test_each_loss_gives_stock_trls_update(tiny_model, loss_type, beta, tokens):
     logs = compare(tiny_model, config(loss_type=loss_type, beta=beta), tokens)
     if beta:
@@ -43,7 +45,7 @@ def test_each_loss_gives_stock_trls_update(tiny_model, loss_type, beta, tokens):
     ids=str,
 )
 def test_other_settings_give_stock_trls_update(tiny_model, settings):
-    compare(tiny_model, config(**settings))
+    compare(tiny_model, config(**settings), 6 if "gradient_checkpointing" in settings else None)
 
 
 def test_each_architecture_gives_stock_trls_update(architecture):
@@ -56,16 +58,19 @@ def test_the_fallback_gives_stock_trls_update(tiny_model, checkpointing):
     compare(tiny_model, settings, tokens=30, plain=True)
 
 
-def test_a_step_that_overflows_fp16_is_taken_again_at_a_lower_loss_scale(tiny_model):
-    """Raw rewards this large make the scaled gradient overflow."""
-    rows = [replace(row, reward=row.reward and row.reward * 1e3) for row in ROWS]
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_an_fp16_gradient_survives_any_size_of_reward_and_an_overflow(
+    tiny_model, monkeypatch, size
+):
+    monkeypatch.setattr(scorer, "_LARGEST_WEIGHTS", (1e9, *scorer._LARGEST_WEIGHTS))
+    rows = [replace(row, reward=row.reward and row.reward * size) for row in ROWS]
     settings, half = config(steps=1, scale_rewards="none"), load(tiny_model, precision="fp16")
     finite = []
     first = next(p for p in half.model.parameters() if p.requires_grad)
     first.register_hook(lambda grad: finite.append(bool(grad.isfinite().all())))
-    (gradient,), (log,) = kit_steps(half, settings, rows)
+    (gradient,), _ = kit_steps(half, settings, rows)
     (wanted,), _ = kit_steps(load(tiny_model), settings, rows)
-    assert (finite[0], finite[-1]) == (False, True) and "skipped" not in log
+    assert (finite[0], finite[-1]) == (False, True)
     assert (gradient - wanted).norm() < 0.02 * wanted.norm()
 
 
@@ -73,7 +78,7 @@ def test_running_out_of_memory_midway_halves_the_batch_and_changes_nothing(
     tiny_model, monkeypatch, capsys
 ):
     expected, _ = kit_steps(load(tiny_model), config())
-    policy, calls, real = load(tiny_model), [], score._log_partition
+    policy, calls, real = load(tiny_model), [], score._over_vocabulary
     policy.budget.tokens = 40
 
     def cramped(*arguments):
@@ -82,21 +87,18 @@ def test_running_out_of_memory_midway_halves_the_batch_and_changes_nothing(
             torch.empty(2**60, dtype=torch.uint8)
         return real(*arguments)
 
-    monkeypatch.setattr(score, "_log_partition", cramped)
+    monkeypatch.setattr(score, "_over_vocabulary", cramped)
     assert_close(kit_steps(policy, config())[0], expected)
     assert calls[:3] == [40, 20, 20] and "halved to 20" in capsys.readouterr().out
 
 
-def test_tied_groups_and_repeats_arent_scored():
-    assert update.distinct(ROWS, 4) == {
-        0: [0, 1],
-        2: [2],
-        3: [3],
-        8: [8],
-        9: [9],
-        10: [10],
-        11: [11],
-    }
+def test_tied_groups_and_repeats_dont_go_back_through_the_model(policy, monkeypatch):
+    weighed, real = [], policy.scorer.gradient
+    monkeypatch.setattr(
+        policy.scorer, "gradient", lambda w, *rest: weighed.extend(w) or real(w, *rest)
+    )
+    kit_steps(policy, config(steps=1))
+    assert sorted(weighed) == sorted(ROWS[i].pair for i in (0, 2, 3, 8, 10))  # 11 is at its mean
 
 
 def test_a_step_of_only_tied_groups_has_a_zero_gradient(policy):

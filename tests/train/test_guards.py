@@ -27,10 +27,15 @@ def run_in(folder, **settings):
 
 
 def poison(policy, steps):
-    """Make one parameter's gradient NaN in the given backward passes."""
-    passes = iter(range(1, 1000))
-    parameter = next(iter(adapter.parameters(policy.model).values()))
-    parameter.register_hook(lambda grad: grad * float("nan") if next(passes) in steps else grad)
+    """Make the gradient NaN in the given backward passes."""
+    passes, real = iter(range(1, 1000)), policy.scorer.gradient
+
+    def gradient(*arguments):
+        found, total = real(*arguments)
+        found[0] *= float("nan") if next(passes) in steps else 1
+        return found, total
+
+    policy.scorer.gradient = gradient
 
 
 def test_a_non_finite_gradient_is_skipped(policy, tmp_path, capsys):

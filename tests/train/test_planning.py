@@ -134,20 +134,20 @@ def test_a_restart_plans_for_the_new_task_and_keeps_what_was_given(policy, tmp_p
 
 def test_a_warm_start_on_labels_uses_lora_plus_and_resumes_exactly(policy, tmp_path, monkeypatch):
     from kit.model import adapter
-    from kit.train import warm_start
+    from kit.train.stage_trainers import WarmStartTrainer
 
     def weights(folder, steps=6):
         run = kit.Run(tmp_path / folder, warm_start_steps=steps, **SIZED)
         kit.warm_start(policy, tickets(rows=24), run)
         return stages.identity(run.path, "sft")
 
-    def step(*arguments, real=warm_start._step):
+    def step(*arguments, real=WarmStartTrainer.training_step):
         if len(kit.Run(tmp_path / "stopped").metrics()) == 4:
             raise KeyboardInterrupt
         return real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(warm_start, "_step", step)
+        patch.setattr(WarmStartTrainer, "training_step", step)
         weights("stopped")
     assert weights("stopped") == weights("whole")
 

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 import kit
 from kit import KitError, Teacher
 from kit.bench.workload import noise
-from kit.model import adapter, teacher
+from kit.model import adapter
+from kit.train import teacher_models
 from kit.train.teachers import Teachers
 from tests import tiny
 from tests.policies import load, plain_engine
@@ -37,7 +38,7 @@ def scores_by_peft(base, folder=None):
     model = AutoModelForCausalLM.from_pretrained(base)
     with torch.no_grad():
         model = PeftModel.from_pretrained(model, folder) if folder else model
-        return plain_engine(model).log_probs([row.pair for row in ROWS], 0.9)
+        return plain_engine(model).scores([row.pair for row in ROWS], 0.9)[..., 0]
 
 
 def first_gradient(policy, teachers, rows=ROWS, task=None, **settings):
@@ -46,7 +47,7 @@ def first_gradient(policy, teachers, rows=ROWS, task=None, **settings):
 
 def gradient_by_hand(policy, term_of):
     """Differentiate the teacher's part of dapo's loss, row by row on the plain path."""
-    student = plain_engine(policy.model).log_probs([row.pair for row in ROWS], 0.9)
+    student = plain_engine(policy.model).scores([row.pair for row in ROWS], 0.9)[..., 0]
     mask = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.mask) for row in ROWS], True)
     loss = -(term_of(student.detach()) * student * mask).sum() / mask.sum()
     parts = torch.autograd.grad(loss, list(adapter.parameters(policy.model).values()))
@@ -82,8 +83,10 @@ def test_each_teacher_serves_its_own_task_from_one_copy_of_their_base(
 ):
     one = saved_adapter(other_model, tmp_path / "one")
     two = saved_adapter(other_model, tmp_path / "two", r=5, use_rslora=True)
-    loaded, real = [], teacher.load_model
-    monkeypatch.setattr(teacher, "load_model", lambda n, **k: loaded.append(n) or real(n, **k))
+    loaded, real = [], teacher_models.load_model
+    monkeypatch.setattr(
+        teacher_models, "load_model", lambda n, **k: loaded.append(n) or real(n, **k)
+    )
     rows = [replace(row, task="abc"[i // 4]) for i, row in enumerate(ROWS)]
     mixture = kit.load_task({name: kit.load_task("lookup") for name in "abc"})
     teachers = [Teacher(one, task="a"), Teacher(two, task="b"), Teacher(tiny_model, task="a")]
@@ -107,10 +110,10 @@ def test_a_run_teaches_its_grpo_weights_and_shifts_from_its_warm_start(tiny_mode
     after = scores_by_peft(tiny_model, tmp_path / "adapter")
     wanted = after - scores_by_peft(tiny_model, tmp_path / "checkpoints" / "sft")
     assert wanted.abs().max() > 0.01
-    scores = teachers.score(ROWS, 1, 0.9)
+    terms = teachers.terms(ROWS, 1, 0.9, {})
     for i, row in enumerate(ROWS):
-        term = scores[i][0].term(None)
-        assert torch.allclose(term, wanted[i, : len(row.completion)], atol=1e-4)
+        own = wanted[i, : len(row.completion)] * torch.tensor(row.mask)
+        assert torch.allclose(terms[i], own, atol=1e-4)
 
 
 def train(model, folder, teachers=(), rewards=(noise,), **settings):

@@ -80,5 +80,6 @@ def test_a_whole_run_with_a_teacher_loses_no_step_and_prints_no_banner(seen):
     assert [row["stage"] for row in rows] == ["sft"] * 2 + ["grpo"] * 3
     assert all(row["grad_norm"] > 0 for row in rows)
     assert all(row["entropy"] > 0 and "teacher/term" in row for row in rows[2:])
-    assert abs(rows[2]["kl"]) < 1e-6 < rows[-1]["kl"]
+    rounding = 1e-5 if seen["gpu"] else 1e-6  # in fp16, sampling and scoring round differently
+    assert abs(rows[2]["kl"]) < rounding < rows[-1]["kl"]
     assert "====" not in seen["printed"] and not seen["run"].record.environment.fallbacks

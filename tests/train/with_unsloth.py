@@ -22,21 +22,21 @@ import kit
 from kit.bench.workload import noise
 from kit.hardware import Hardware
 from kit.model import load
-from kit.train.trl import Trainer, WarmStartTrainer
+from kit.train.stage_trainers import TaskTrainer, WarmStartTrainer
 from tests.policies import nudged
 from tests.train import fixed
 
 if sys.argv[1] == "gpu":  # the loader gets a card's options, less the one that only CUDA can heed
     t4, loader = Hardware("Tesla T4", 14.7, (7, 5)), unsloth.FastLanguageModel
     with_unsloth, from_pretrained = load._with_unsloth, loader.from_pretrained
-    load._with_unsloth = lambda how, *rest: with_unsloth(replace(how, hardware=t4), *rest)
+    load._with_unsloth = lambda at, how, lora: with_unsloth(at, replace(how, hardware=t4), lora)
     loader.from_pretrained = lambda name, device_map, **rest: from_pretrained(name, **rest)
 
 seen = {
     "device": unsloth.DEVICE_TYPE,
     "trl's": [trl.GRPOTrainer.__module__, trl.SFTTrainer.__module__],
     "kit's": [
-        base.__module__ for trainer in (Trainer, WarmStartTrainer) for base in trainer.__mro__
+        base.__module__ for trainer in (TaskTrainer, WarmStartTrainer) for base in trainer.__mro__
     ],
 }
 for name, (model, options) in json.loads(sys.argv[2]).items():

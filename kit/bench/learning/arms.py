@@ -16,7 +16,7 @@ from kit.bench.models import resolve
 from kit.config import Config
 from kit.evaluation.measure import measure, plan_of
 from kit.hardware import default_backend
-from kit.model.load import load_model
+from kit.restore import at_stage, load_model
 from kit.runs import stages
 from kit.runs.folder import Run
 from kit.runs.stopping import seconds_trained
@@ -85,7 +85,7 @@ def _kit(
     for mark in marks:
         rows = train_until(60 * mark, policy, task, folder, settings, teachers=teachers)
         replies = sum(row["completions/count"] for row in rows)
-        with policy.stage(Run(folder), "grpo"):
+        with at_stage(policy, Run(folder), "grpo"):
             yield mark, sum(row["step_time"] for row in rows), len(rows), replies
 
 

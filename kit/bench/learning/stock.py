@@ -17,8 +17,9 @@ from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.rewards.scoring import score
 from kit.rollout import State, branch, first_prompt, samples_of
+from kit.train.stage_trainers import training
 from kit.train.trajectory import trajectory_of
-from kit.train.trl import lent
+from kit.train.trl import scoring_on
 from kit.types import Query, Reply, Sampling, Task
 
 
@@ -97,7 +98,7 @@ def train_stock(
         if monotonic() - began > 60 * max(marks):
             raise _OutOfTime
 
-    with lent(policy), suppress(_OutOfTime):
+    with training(policy), scoring_on(policy.engine.device), suppress(_OutOfTime):
         trainer = _trainer(policy, task, config, rollout)
         trainer.add_callback(Clock())
         # Each generated token and each micro-batch passes through the embeddings.

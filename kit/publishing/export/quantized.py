@@ -17,12 +17,13 @@ from kit.evaluation.named import recorded_rewards
 from kit.evaluation.record import evaluate_policy
 from kit.evaluation.results import Evaluation, paired, read_policies
 from kit.model import backend as backends
-from kit.model.load import inspect_model, load_model
+from kit.model.load import inspect_model
 from kit.publishing.export import llama_cpp, prompts
 from kit.publishing.export.form import form_of, recorded_form
 from kit.publishing.export.weights import Check, export
 from kit.publishing.facts import Facts
 from kit.publishing.formatting import render
+from kit.restore import load_model
 from kit.runs import stages
 from kit.runs.files import read_json
 from kit.runs.folder import Run

@@ -1,6 +1,7 @@
 import pytest
 
 import kit
+from kit import restore
 from kit.hardware import Hardware
 from kit.model import load
 from kit.runs import record
@@ -23,8 +24,8 @@ def test_a_run_keeps_its_back_end_and_any_precision_that_the_machine_has(
     environment = record.Environment(backend="transformers", precision=saved)
     model = record.ModelRecord(name="some/model", lora_rank=4)
     record.write(tmp_path, record.RunRecord(model=model, environment=environment))
-    monkeypatch.setattr(load, "detect", lambda: machine)
+    monkeypatch.setattr(restore, "detect", lambda: machine)
     monkeypatch.setattr(load, "load_model", lambda name, **loading: loading)
-    loading = load.load_as_before(kit.Run(tmp_path), backend=None, precision=given)
+    loading = restore.load_as_before(kit.Run(tmp_path), backend=None, precision=given)
     assert (loading["backend"], loading["lora_rank"]) == ("transformers", 4)
     assert loading.get("precision") == expected

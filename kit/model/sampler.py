@@ -1,0 +1,92 @@
+"""Prompts to replies, with each token's log-probability."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from kit.model.batching import Budget
+from kit.model.engine import Engine, Work
+from kit.model.plain import PlainEngine
+from kit.model.sample import Completion, Request
+from kit.model.tree import Pair
+from kit.types import Sampling
+
+
+@dataclass
+class Recording:
+    """What drawing one batch of replies leaves for the update on them.
+
+    With `keep_graph`, the first draw leaves its `work`, which saves the update a forward pass.
+    """
+
+    keep_graph: bool = False
+    work: list[Work] = field(default_factory=list)
+    drawn: dict[Pair, Completion] = field(default_factory=dict)
+
+    def scores(self, pair: Pair, mask: Sequence[int] | None = None) -> Tensor | None:
+        """Return a completion's scores as the Scorer would, if all of it was drawn here.
+
+        In a conversation, `mask` is 0 on the environment's tokens, whose scores are left at 0.
+        """
+        (prompt, completion), start = pair, 0
+        scores = torch.zeros(len(completion), 2)
+        for is_own, run in groupby(mask or [1] * len(completion)):
+            end = start + len(list(run))
+            if is_own:
+                if not (
+                    turn := self.drawn.get((prompt + completion[:start], completion[start:end]))
+                ):
+                    return None
+                scores[start:end] = torch.tensor([turn.log_probs, turn.entropies]).T
+            start = end
+        return scores
+
+
+class Sampler:
+    def __init__(self, engine: Engine | PlainEngine, budget: Budget) -> None:
+        self.engine, self.budget = engine, budget
+        self._last_turn: Work | None = None  # the KV cache that a conversation goes on from
+
+    def draw(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        stop: Collection[int],
+        recording: Recording | None = None,
+        continues: bool = False,
+    ) -> list[Completion]:
+        """Draw a reply for each request. It `continues` if the prompts extend the last draw's."""
+        recording = recording or Recording()
+        if not continues:
+            self._last_turn = None
+        completions = self.budget.within(lambda: self._draw(requests, sampling, stop, recording))
+        recording.drawn |= {(p, c.ids): c for (p, _), c in zip(requests, completions, strict=True)}
+        return completions
+
+    def _draw(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        stop: Collection[int],
+        recording: Recording,
+    ) -> list[Completion]:
+        engine, budget = self.engine, self.budget.tokens
+        # Keys and values are far smaller than activations, and a GPU gains most from one batch.
+        room = budget * (4 if engine.device.type == "cpu" else 16)
+        batches = list(engine.batches([p for p, _ in requests], room, sampling.max_new_tokens))
+        earlier, self._last_turn = self._last_turn, None
+        if len(batches) != 1:
+            parts = (requests[batch.start : batch.stop] for batch in batches)
+            return [c for part in parts for c in engine.generate(part, sampling, stop)[0]]
+        graph_tokens = budget if recording.keep_graph and not (earlier or recording.drawn) else 0
+        completions, work = engine.generate(requests, sampling, stop, earlier, graph_tokens)
+        if work and len(work.prompts.tree) <= room:
+            self._last_turn = work.detached()
+        if work and work.has_graph:
+            recording.work.append(work)
+        return completions
