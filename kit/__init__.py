@@ -12,7 +12,7 @@ _HOMES = {
     "Reward": "kit.types",
     "Step": "kit.types",
     "Task": "kit.types",
-    "Teacher": "kit.types",
+    "Teacher": "kit.teacher",
     "Run": "kit.runs.folder",
     "check_gpu": "kit.hardware",
     "load_model": "kit.restore",

@@ -8,7 +8,8 @@ from statistics import fmean
 from typing import Any, Literal
 
 from kit.config import Config
-from kit.types import KitError, Problem, Task, seed_of
+from kit.seeds import seed_of
+from kit.types import KitError, Problem, Task
 
 Outcome = Literal["used", "solved", "dead", "tied"]  # the last where success is unknown
 Key = tuple[int, int, tuple[str, ...]]  # level, index, lead-in

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from kit.messages import continued
+from kit.seeds import seed_of
 from kit.types import (
     Env,
     Episode,
@@ -23,7 +24,6 @@ from kit.types import (
     Task,
     TooLong,
     Turn,
-    seed_of,
 )
 
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-import math
-import os
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
+
+from kit.seeds import seed_of
 
 # A chat message. Besides its `role` and the text of its `content`, it may have `tool_calls`, or the
 # `tools` that the conversation offers.
@@ -42,27 +39,6 @@ class TooLong(KitError):
     def __init__(self, message: str, query: Query | None = None) -> None:
         super().__init__(message)
         self.query = query
-
-
-def seed_of(*parts: object) -> int:
-    """Hash JSON values to a seed, so that neighbouring indices and splits share nothing."""
-    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8]) >> 1
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed `random` for a user's code, and put it back as it was afterwards."""
-    state = random.getstate()
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(state)
-
-
-def fingerprint_of(*parts: object) -> str:
-    """Hash JSON values to a short text, which is saved to tell later whether they have changed."""
-    return f"{seed_of(*parts):x}"
 
 
 @dataclass(frozen=True)
@@ -195,48 +171,6 @@ def as_reward(item: Reward | Callable[..., Any]) -> Reward:
     return item if isinstance(item, Reward) else Reward(item)
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-@dataclass(frozen=True)
-class Teacher:
-    """A run, an adapter or a model, which adds a term to the advantage of each sampled token.
-
-    `distill` adds the teacher's log-prob minus the student's, and `shift` the teacher's minus its
-    own before GRPO. The weight falls in a line to 0 over `fade` steps, if that is given. With a
-    `task`, it serves only that part of a mixture. A `floor` is the least that a term may be.
-    """
-
-    source: str | os.PathLike[str]
-    mode: Literal["distill", "shift"] = "distill"
-    weight: float = 1.0
-    fade: int = 0
-    task: str = ""
-    floor: float | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.source, str | os.PathLike) or not os.fspath(self.source):
-            raise KitError(
-                f"A teacher is a run, or the folder or Hub name of an adapter or a model, not "
-                f"{self.source!r}."
-            )
-        object.__setattr__(self, "source", os.fspath(self.source))
-        for name, fits, wanted in (
-            ("mode", self.mode in ("distill", "shift"), "distill or shift"),
-            ("weight", _is_number(self.weight), "a number"),
-            ("floor", self.floor is None or _is_number(self.floor), "a number, or None"),
-            ("fade", isinstance(self.fade, int) and self.fade >= 0, "a whole number of steps"),
-        ):
-            if not fits:
-                value = getattr(self, name)
-                raise KitError(f"A teacher's {name} is {value!r}, but it must be {wanted}.")
-
-    def weight_at(self, step: int) -> float:
-        """Return the weight at a step, counted from 1."""
-        return self.weight * max(1 - (step - 1) / self.fade, 0) if self.fade else self.weight
-
-
 @dataclass(frozen=True)
 class Sample:
     """What a reward scores: one reply, its prompt and the columns that go with it."""
@@ -275,7 +209,30 @@ def environment(env_reward: float) -> float:
     return env_reward
 
 
-class Task:
+class Playable:
+    """What a task may offer people, in the playground and in a Space. Training reads none of it."""
+
+    name: str = "task"
+    example_problem: str = ""  # text that `read_problems` accepts; empty if it accepts none
+
+    def introduction(self, levels: int) -> str:
+        """Explain the task to a visitor, for a run that used its first `levels` levels."""
+        return ""
+
+    def scorecard(self, env: Any) -> Scorecard | None:
+        """Rate the state of an episode."""
+        return None
+
+    def reply_menu(self, env: Any) -> Mapping[str, Sequence[str]]:
+        """Return replies for a person to choose from, listed under headings."""
+        return {}
+
+    def read_problems(self, data: Path | bytes | str, source: str, level: int = 0) -> list[Problem]:
+        """Read a user's own problems from a file or from text. Errors call the input `source`."""
+        raise KitError(f"The task `{self.name}` can't read problems of your own.")
+
+
+class Task(Playable):
     """Makes problems and starts episodes. A subclass needs only `start`.
 
     The splits are `train`, `validation` and `test` (held out); levels count from 0. With
@@ -283,23 +240,18 @@ class Task:
     `"episode"` the prompts and replies form one conversation, which is paid as a whole.
     """
 
-    name: str = "task"
     levels: int = 1
     credit: Literal["state", "episode"] = "episode"
     max_turns: int = 10
     max_new_tokens: int = 32
-    guessed_max_new_tokens: int = 0  # the planner may replace a limit that was only a guess
     rewards: Sequence[Reward] = (Reward(environment),)
     replaced_rewards: Sequence[Reward] | None = None  # its own, if `load_task` was given others
     score_name: str = "reward"
-    answer_labels: Sequence[str] = ()  # every possible `answer`, if they are a small closed set
     demonstrates: Demonstrates = "moves"  # the planner chooses the warm start by this
     exploration: float = 1.0  # 0 has the effect of the setting exploration="off"
     source: Mapping[str, Any] | None = None  # what `load_task` needs to make this task again
     fingerprint: str = ""  # changes with the task's data
     system: str = ""  # the system message, if the task was given one
-    example_turns: Sequence[Message] = ()  # questions and replies that come before each question
-    example_problem: str = ""  # text that `read_problems` accepts; empty if it accepts none
 
     @property
     def own_rewards(self) -> Sequence[Reward]:
@@ -342,21 +294,3 @@ class Task:
         """Say whether a reply succeeded, given each reward's unweighted score. None is unknown."""
         solved = sample.columns.get("solved")
         return None if solved is None else bool(solved)
-
-    # The methods below are for people, in the playground and in a published Space.
-
-    def introduction(self, levels: int) -> str:
-        """Explain the task to a visitor, for a run that used its first `levels` levels."""
-        return ""
-
-    def scorecard(self, env: Any) -> Scorecard | None:
-        """Rate the state of an episode."""
-        return None
-
-    def reply_menu(self, env: Any) -> Mapping[str, Sequence[str]]:
-        """Return replies for a person to choose from, listed under headings."""
-        return {}
-
-    def read_problems(self, data: Path | bytes | str, source: str, level: int = 0) -> list[Problem]:
-        """Read a user's own problems from a file or from text. Errors call the input `source`."""
-        raise KitError(f"The task `{self.name}` can't read problems of your own.")

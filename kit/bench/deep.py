@@ -18,7 +18,8 @@ from kit.model.load import load_model
 from kit.progress import Bar
 from kit.restore import at_stage
 from kit.rollout import messages_of
-from kit.runs.folder import Run, register
+from kit.runs.folder import Run
+from kit.runs.register import register
 from kit.types import Query, Sampling
 
 CHECKS = ("load", "fast = plain", "sample", "step", "reload")

@@ -15,7 +15,8 @@ from typer import Argument, Option
 from kit.cli.options import Backend, Json, Tools, given
 from kit.messages import with_system
 from kit.progress import Bar
-from kit.types import KitError, Query, TooLong, fingerprint_of
+from kit.seeds import fingerprint_of
+from kit.types import KitError, Query, TooLong
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy

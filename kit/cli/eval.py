@@ -50,7 +50,7 @@ def eval(
     with progress_output(as_json):
         policy, loaded = load_as_before(opened, model, backend=backend), task_for(opened, task)
         rewards = load_rewards(reward)
-        for stage in stages.STAGES:
+        for stage in reversed(stages.STAGES):  # the last may set another score for them all
             if stage == "base" or stages.reached(opened.path, stage):
                 api.evaluate(policy, loaded, opened, stage, split=split, rewards=rewards)
     if as_json:

@@ -27,7 +27,8 @@ from kit.cli.options import (
     progress_output,
 )
 from kit.cli.settings import with_settings
-from kit.types import KitError, Teacher
+from kit.teacher import Teacher
+from kit.types import KitError
 
 _TEACHER_OPTIONS = {"mode": str, "weight": float, "fade": int, "task": str, "floor": float}
 

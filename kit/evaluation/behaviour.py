@@ -16,9 +16,10 @@ from kit.rewards.scoring import as_rewards, score
 from kit.rollout import State, next_query, play, samples_of, started, take_turn
 from kit.runs.changes import differing
 from kit.runs.record import Behaviour, Probe, Traits
+from kit.seeds import fingerprint_of, seeded
 from kit.tasks.mixture import parts_of
 from kit.tasks.tools import ToolTask
-from kit.types import Episode, Reply, Reward, Sampling, Scripted, Task, Turn, fingerprint_of, seeded
+from kit.types import Episode, Reply, Reward, Sampling, Scripted, Task, Turn
 
 MOST_PROBES = 20
 _REPEATS = 3

@@ -17,21 +17,10 @@ from kit.evaluation.results import Evaluation
 from kit.rewards.outage import MissingMarks
 from kit.rollout import State, play, try_reply
 from kit.rubric import Mark, Rubric, marks_whole_episodes
+from kit.seeds import fingerprint_of, seed_of, seeded
 from kit.tasks.mixture import parts_of, repeats
-from kit.types import (
-    Episode,
-    KitError,
-    Message,
-    Policy,
-    Problem,
-    Reply,
-    Reward,
-    Sampling,
-    Task,
-    fingerprint_of,
-    seed_of,
-    seeded,
-)
+from kit.tasks.tools import questions_of
+from kit.types import Episode, KitError, Message, Policy, Problem, Reply, Reward, Sampling, Task
 
 _SIDE_BY_SIDE = 64
 
@@ -210,7 +199,7 @@ def _with_details(result: Evaluation, rubric: Rubric, played: Sequence[_Played])
         },
         passes=[one.passes for one in played] if is_known and result.n > 1 else (),
         task_score=_task_score(rubric, episodes),
-        confusions=confusions(rubric.task.answer_labels, failures) or (),
+        confusions=confusions(questions_of(rubric.task).answer_labels, failures) or (),
     )
 
 

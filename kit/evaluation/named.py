@@ -2,37 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kit.rewards.scoring import RewardError
 from kit.rewards.source import load_reward
-from kit.rubric import Rubric
 from kit.runs import trust
 from kit.runs.folder import Run
 from kit.types import Reward, Task
-
-# A function from a notebook's cell can't be saved in the run, so this process keeps it.
-_given: dict[tuple[Path, str], Sequence[Reward] | None] = {}
-
-
-def _key(run: Run) -> tuple[Path, str]:
-    return run.path.resolve(), run.record.id
-
-
-@contextmanager
-def naming(run: Run, task: Task, rewards: Sequence[Reward]) -> Iterator[None]:
-    """Make these the rewards of the run's later evaluations, unless they turn out to be broken."""
-    # Rewards that come with a task aren't kept, as it may be edited and loaded again.
-    is_new = Rubric(task, rewards).rewards != Rubric(task).rewards
-    _given[_key(run)] = rewards if is_new else None
-    try:
-        yield
-    except RewardError:
-        _given.pop(_key(run), None)
-        raise
 
 
 def _can_load(run: Run, source: str) -> bool:
@@ -42,8 +19,8 @@ def _can_load(run: Run, source: str) -> bool:
 
 def recorded_rewards(run: Run, task: Task | None = None) -> Sequence[Reward] | None:
     """Return the rewards last given for a run in this process, to `load_task`, or with --reward."""
-    if rewards := _given.get(_key(run)):
-        return rewards
+    if run.rewards:
+        return run.rewards
     if task and task.replaced_rewards is not None:
         return task.rewards
     saved = run.record.rewards

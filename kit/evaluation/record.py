@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from kit.evaluation import behaviour
 from kit.evaluation.comparison import Comparison
 from kit.evaluation.measure import Plan, measure, plan_of
-from kit.evaluation.named import recorded_rewards
 from kit.evaluation.replays import IN_FULL, Replay, replay_of
 from kit.evaluation.results import Evaluation, paired, read_policies, saved_results, side_by_side
 from kit.progress import FractionalBar
@@ -22,7 +21,8 @@ from kit.runs.changes import alike, differing
 from kit.runs.files import write_json
 from kit.runs.folder import Run, evaluation_file
 from kit.runs.record import Behaviour, Probe
-from kit.types import Episode, Policy, Reward, Scripted, Task, fingerprint_of
+from kit.seeds import fingerprint_of
+from kit.types import Episode, Policy, Reward, Scripted, Task
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
@@ -67,15 +67,21 @@ def evaluate_policy(
 
 
 def evaluate_stage(
-    policy: LoraPolicy, task: Task, run: Run, stage: str, split: str, given: Sequence[Reward] = ()
+    policy: LoraPolicy,
+    task: Task,
+    run: Run,
+    stage: str,
+    split: str,
+    known: Sequence[Reward] = (),
+    may_replace: bool = True,
 ) -> Evaluation:
     """Evaluate a stage and the task's baselines, unless the saved results still hold.
 
     If they don't, every stage that they covered is evaluated again, so that all stay comparable.
+    Unless it `may_replace` them, only this stage is, and its result isn't saved.
     """
     plan, saved = plan_of(task, run.config, split), run.evaluations(split)
     results, weights, wanted = read_policies(saved), saved.get("weights", {}), {stage}
-    known = given or recorded_rewards(run, task) or ()
     rubric = Rubric(task, known)
     rewards, same_score = rubric.deciding, saved.get("score") == rubric.name
 
@@ -93,6 +99,10 @@ def evaluate_stage(
     if seen := _still_holding(run, saved, task, plan, rewards) if same_score else None:
         first = next(iter(results.values()))
         names: dict[str, Any] = {"problems": first.problems, "series": first.series}
+    elif results and not may_replace:
+        print("The run was trained with other rewards, so this score isn't saved over its own.")
+        with at_stage(policy, run, stage):
+            return evaluate_policy(policy, task, plan, known)
     else:
         if results:
             _explain(saved, rubric)

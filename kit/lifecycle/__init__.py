@@ -1,1 +1,1 @@
-"""What happens around each stage of a run: holding its folder, and checking what it uses."""
+"""A session on a run: what the run is made of, its plan, and the order of its stages."""

@@ -12,15 +12,16 @@ from kit import hardware
 from kit.evaluation import behaviour
 from kit.rewards.origin import origin
 from kit.runs.record import (
-    Behaviour,
     Environment,
     ModelRecord,
     RewardRecord,
+    RunRecord,
     TaskRecord,
     TaskSource,
 )
 from kit.tasks.data.dataset import DatasetTask
-from kit.tasks.tools import ToolTask
+from kit.tasks.mixture import parts_of
+from kit.tasks.tools import ToolTask, questions_of
 from kit.types import Reward, Task
 
 if TYPE_CHECKING:
@@ -29,12 +30,10 @@ if TYPE_CHECKING:
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-def describe(
-    policy: LoraPolicy, task: Task, rewards: Sequence[Reward], earlier: Behaviour
-) -> dict[str, Any]:
-    """Return the parts of a record. Only GRPO has `rewards`; the other stages leave them alone."""
+def describe(policy: LoraPolicy, task: Task, saved: RunRecord) -> dict[str, Any]:
+    """Return the parts of a record that every stage has."""
     loaded, lora = policy.loaded, policy.model.peft_config["default"]
-    parts: dict[str, Any] = {
+    return {
         "model": ModelRecord(
             name=loaded.name,
             lora_rank=lora.r,
@@ -51,8 +50,11 @@ def describe(
             name=task.name,
             source=TaskSource(**task.source) if task.source else None,
             fingerprint=str(task.fingerprint),
+            split_by_wording=saved.task.split_by_wording,
+            rows=task.size("train") or 0,
             system=task.system,
-            example_turns=list(task.example_turns),
+            reply=[questions_of(part).reply for part in parts_of(task).values()],
+            example_turns=list(questions_of(task).example_turns),
             max_new_tokens=task.max_new_tokens,
             columns=_columns(task),
             tools=list(task.toolbox.functions) if isinstance(task, ToolTask) else [],
@@ -64,15 +66,17 @@ def describe(
             precision=loaded.precision,
             fallbacks=list(loaded.fallbacks),
         ),
-        "behaviour": behaviour.observe(task, rewards, earlier),
     }
-    if rewards:
-        parts["rewards"] = [_reward(reward, task) for reward in rewards]
-    return parts
+
+
+def with_rewards(task: Task, rewards: Sequence[Reward], saved: RunRecord) -> dict[str, Any]:
+    """Return how a task and its rewards behave. With no rewards, the saved ones are left alone."""
+    parts: dict[str, Any] = {"behaviour": behaviour.observe(task, rewards, saved.behaviour)}
+    return parts | ({"rewards": [_reward(reward, task) for reward in rewards]} if rewards else {})
 
 
 def _columns(task: Task) -> dict[str, Any]:
-    inner = task.task if isinstance(task, ToolTask) else task
+    inner = questions_of(task)
     return asdict(inner.column_map) if isinstance(inner, DatasetTask) else {}
 
 

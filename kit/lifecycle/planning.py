@@ -1,4 +1,4 @@
-"""When a run is planned, and how its plan is shown and saved."""
+"""When a run is planned, and how its plan is saved."""
 
 from __future__ import annotations
 
@@ -7,18 +7,47 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from kit.config import FREE_TO_CHANGE, Config
-from kit.evaluation.named import recorded_rewards
 from kit.lifecycle.lengths import check_prompts
 from kit.restore import at_stage
 from kit.rewards.scoring import as_rewards
 from kit.runs import record, stages
 from kit.runs.folder import Run
 from kit.runs.record import Plan
-from kit.types import Reward, Task, fingerprint_of
+from kit.runs.stopping import reason_to_stop, seconds_trained
+from kit.seeds import fingerprint_of
+from kit.types import Reward, Task
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
-    from kit.train.planning.planner import Planner
+
+
+def has_more_to_teach(run: Run, task: Task) -> bool:
+    """Say whether a finished warm start should go on, as it has more steps, time or rows now."""
+    saved, config, plan = run.record, run.config, run.record.plan
+    if not stages.reached(run.path, "sft"):
+        return False
+    taught, steps = stages.warm_start_steps(run.path), stages.steps_taken(run.path)
+    if run.given.get("warm_start_steps", 0) > saved.config.warm_start_steps:
+        return True
+    if taught < config.warm_start_steps and not (
+        steps or reason_to_stop(config, plan, run.metrics())
+    ):
+        return True
+    # GRPO's work is given up only where the warm start is what counts: on labels, or when it took
+    # all of the time.
+    by_clock = taught < saved.config.warm_start_steps
+    may_redo = not steps or task.demonstrates == "labels"
+    is_open = bool(may_redo and plan and "warm_start_steps" in _chosen(run, ["warm_start_steps"]))
+    if plan and plan.is_outgrown_by(config.minutes) and (by_clock or (is_open and plan.is_short)):
+        return True
+    return is_open and 0 < saved.task.rows < (task.size("train") or 0)
+
+
+def _chosen(run: Run, names: Sequence[str]) -> list[str]:
+    """A setting is the planner's for as long as the user has never given it."""
+    old, config = run.record.plan, run.config
+    own = (old.settings if old else asdict(Config())) if config.schedule == "auto" else {}
+    return [n for n in names if n not in run.given and own.get(n) == getattr(config, n)]
 
 
 def settle(
@@ -26,47 +55,55 @@ def settle(
     task: Task,
     run: Run,
     rewards: Sequence[Reward],
+    are_given: bool,
     skips_warm_start: bool,
     began: float,
 ) -> bool:
     """Plan a run that has no plan, or whose plan rests on something else. Say whether it did.
 
-    The settings of work that has begun never change, so a resumed run is the same run.
+    Work that has begun keeps its settings, so a resumed run is the same run. It can only grow.
     """
-    saved, config = run.record, run.config
-    if (config.schedule != "auto" and not config.minutes) or stages.steps_taken(run.path):
+    saved, config, old = run.record, run.config, run.record.plan
+    steps, more_time = stages.steps_taken(run.path), old and old.is_outgrown_by(config.minutes)
+    if (config.schedule != "auto" and not (config.minutes or more_time)) or (
+        steps and not more_time
+    ):
         return False
-    from kit.train.planning.planner import EVALUATION, PLANNED, WARM_START, Planner
+    from kit.train.planning import wording
+    from kit.train.planning.planner import EVALUATION, PLANNED, WARM_START, Done, Planner
 
-    # A setting is the planner's for as long as the user has never given it.
-    old, defaults = saved.plan, asdict(Config())
-    own = (old.settings if old else defaults) if config.schedule == "auto" else {}
-    chosen = [n for n in PLANNED if n not in run.given and own.get(n) == getattr(config, n)]
+    chosen = _chosen(run, PLANNED)
     given = {n: v for n, v in asdict(config).items() if n not in chosen and n not in FREE_TO_CHANGE}
-    sizes = (config.minutes, "steps" in chosen or config.steps)
+    sizes = [config.minutes, "steps" in chosen or config.steps]
+    sizes += [config.eval_best_of] * (config.eval_best_of > 1)
     basis = fingerprint_of(saved.id, task.fingerprint, task.system, given, sizes)
-    warm_start_begun = stages.warm_start_begun(run.path)
-    forgone = skips_warm_start and not warm_start_begun
+    begun, warm = stages.warm_start_begun(run.path), stages.reached(run.path, "sft")
+    forgone = skips_warm_start and not begun
     relies_on_it = forgone and "demonstrations" in chosen and config.demonstrations != "none"
-    if old and old.basis == basis and _names(rewards) in ([], old.rewards) and not relies_on_it:
+    other_rewards = old and are_given and _names(rewards) != old.rewards
+    if old and old.basis == basis and not (relies_on_it or other_rewards):
         return False
 
-    fixed = (*WARM_START * warm_start_begun, *EVALUATION * bool(run.evaluations()))
-    open = [name for name in chosen if name not in fixed]
-    config = replace(config, **{name: defaults[name] for name in open})
+    done = Done(stages.warm_start_steps(run.path), steps, seconds_trained(run.metrics()))
+    fixed = {*WARM_START * begun, *EVALUATION * bool(run.evaluations())}
+    if not warm and (more_time or done.warm_start == saved.inherited_steps):
+        fixed -= {"warm_start_steps"}
+    open = [name for name in chosen if (name == "steps" if steps else name not in fixed)]
+    config = replace(config, **{name: getattr(Config(), name) for name in open})
     check_prompts(policy, task, config)
-    rewards = rewards or recorded_rewards(run, task) or task.rewards
-    rewards = as_rewards(rewards) if rewards else []
-    planner = Planner(policy, task, rewards, config, open, began)
-    warm = stages.reached(run.path, "sft")
-    with at_stage(policy, run, "sft" if warm else "base"):
-        planner.plan(warm_start=not (forgone or warm), warmed=warm)
+    rewards = as_rewards(rewards or task.rewards) if rewards or task.rewards else []
+    planner = Planner(policy, task, rewards, config, open, began, done)
+    with at_stage(policy, run, stages.latest(run.path) or "base"):
+        planner.plan(warm_start=not (forgone or warm or steps), warmed=warm)
+    by_user = [name for name in PLANNED if name not in chosen and config.schedule == "auto"]
     plan = Plan(
-        text=_text(planner, [n for n in PLANNED if n not in chosen] if own else []),
+        text=wording.text(planner, by_user),
         settings={name: getattr(planner.config, name) for name in chosen},
         basis=basis,
         rewards=_names(rewards),
         seconds=planner.seconds,
+        minutes=config.minutes,
+        is_short=old.is_short if old and warm else planner.is_short,
     )
     record.write(run.path, saved.model_copy(update={"config": planner.config, "plan": plan}))
     run.read_settings()
@@ -76,27 +113,3 @@ def settle(
 
 def _names(rewards: Sequence[Reward]) -> list[str]:
     return [f"{reward.weight:g} {reward.name}" for reward in rewards]
-
-
-def _text(planner: Planner, given: Sequence[str]) -> str:
-    lines, seconds, config = dict(planner.lines), planner.seconds, planner.config
-    warnings, total = list(planner.warnings), sum(seconds.values())
-    if given:
-        lines["Set by you"] = ", ".join(f"{name}={getattr(config, name)!r}" for name in given) + "."
-    if planner.timed:
-        parts = ", ".join(f"{name} {_duration(part)}" for name, part in seconds.items())
-        sooner = ", or less if GRPO stops early" * bool(config.patience)
-        lines["Time"] = f"about {_duration(total)}{sooner} ({parts})."
-    if total > 1.1 * 60 * config.minutes > 0:
-        warnings.append(f"That is over minutes={config.minutes:g}, so training will be cut short.")
-    return "\n".join(
-        [
-            f"The plan for {planner.task.name}:",
-            *(f"  {topic}: {text}" for topic, text in lines.items()),
-            *(f"Warning: {warning}" for warning in warnings),
-        ]
-    )
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 60:.1f} minutes" if seconds >= 60 else f"{seconds:.0f} seconds"

@@ -26,8 +26,9 @@ from kit.model.sampler import Recording, Sampler
 from kit.model.scorer import Scorer
 from kit.model.tree import Tokens
 from kit.progress import FractionalBar
+from kit.seeds import seed_of
 from kit.tools.toolbox import Toolbox, Tools
-from kit.types import KitError, Message, Policy, Query, Reply, Sampling, TooLong, seed_of
+from kit.types import KitError, Message, Policy, Query, Reply, Reward, Sampling, TooLong
 
 Prompt = str | Sequence[Message]
 
@@ -86,6 +87,7 @@ class LoraPolicy:
         self.sampler, self.scorer = Sampler(engine, budget), Scorer(model, engine, budget)
         self.loaded, self.engine, self.budget = loaded, engine, budget
         self.defaults = Defaults()
+        self.rewards_by_run: dict[str, Sequence[Reward]] = {}  # those it was last used with
 
     def __repr__(self) -> str:
         how = self.loaded

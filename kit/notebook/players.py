@@ -8,22 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kit.notebook.views import STAGES
+from kit.restore import at_stage
 from kit.rewards.scoring import score
 from kit.rollout import State, messages_of, next_query, samples_of, started, take_turn, text_of
 from kit.runs import stages
 from kit.runs.folder import Run, existing
-from kit.types import (
-    Episode,
-    KitError,
-    Policy,
-    Problem,
-    Query,
-    Reply,
-    Sampling,
-    Task,
-    Turn,
-    seed_of,
-)
+from kit.seeds import seed_of
+from kit.types import Episode, KitError, Policy, Problem, Query, Reply, Sampling, Task, Turn
 
 
 @dataclass(frozen=True)
@@ -99,7 +90,7 @@ class _Stage:
     name: str
 
     def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
-        with self.model.stage(self.run, self.name):
+        with at_stage(self.model, self.run, self.name):
             return list(self.model.sample(queries, n, sampling))
 
 
@@ -108,7 +99,7 @@ def opponents(
 ) -> Mapping[str, Policy]:
     """Return who plays beside the user: a run's stages, the policies given, or the baselines."""
     if run is not None:
-        if not hasattr(policy, "stage"):
+        if not hasattr(policy, "model"):
             raise KitError("To play a run's stages, also pass its model: kit.load_model(...).")
         run = existing(run)
         trained = run.record.task

@@ -18,7 +18,7 @@ from typing import Any
 
 from kit.rewards.judge import Judge
 from kit.secrets import is_secret_name, redact
-from kit.types import fingerprint_of
+from kit.seeds import fingerprint_of
 
 # Compiled code differs between versions of Python, so each version's hash has a name of its own.
 _CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"

@@ -13,7 +13,8 @@ from kit.rewards.calling import column_of
 from kit.rewards.extract import json_in
 from kit.rewards.formats import made_by
 from kit.rewards.validators import validator_of
-from kit.types import KitError, fingerprint_of
+from kit.seeds import fingerprint_of
+from kit.types import KitError
 
 # Where in a value a rule is broken, and the rule's keyword.
 _Fault = tuple[tuple[str | int, ...], str]

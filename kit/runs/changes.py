@@ -15,11 +15,18 @@ def between(old: RunRecord, new: RunRecord, *, warmed: bool, trained: bool) -> l
     """Name the differences that bear on work already done: the warm start, or GRPO as well."""
     changes = of_model(old.model, new.model) + (of_task := _of_task(old, new))
     if warmed or trained:
+        if old.task.reply is not None and not of_task:
+            changes += _of_reply(old.task.reply, new.task.reply or [])
         changes += of_settings(old.config, new.config, trained)
     if trained:
-        changes += _of_rewards(old, new, same_task=not of_task)
+        changes += of_rewards(old, new, same_task=not of_task)
         changes += _of_teachers(old.teachers, new.teachers)
     return changes
+
+
+def _of_reply(old: list[str], new: list[str]) -> list[str]:
+    pairs = zip(old, new, strict=False)
+    return [f"task reply was {a!r} and is now {b!r}" for a, b in pairs if a != b]
 
 
 def _of_fields(owner: str, old: object, new: object, *names: str) -> list[str]:
@@ -32,6 +39,8 @@ def of_settings(old: Config, new: Config, trained: bool = True) -> list[str]:
     if not trained:
         used = ("warm_start", "demonstrations", "seed", "levels")
         names = [name for name in names if name.startswith(used)]
+        if new.warm_start_steps > old.warm_start_steps:  # like `steps`, it may be raised
+            names.remove("warm_start_steps")
     return _of_fields("", old, new, *names)
 
 
@@ -72,7 +81,7 @@ def _of_task(old: RunRecord, new: RunRecord) -> list[str]:
     return changes
 
 
-def _of_rewards(old: RunRecord, new: RunRecord, same_task: bool) -> list[str]:
+def of_rewards(old: RunRecord, new: RunRecord, same_task: bool = True) -> list[str]:
     before, after = ({reward.name: reward for reward in side.rewards} for side in (old, new))
     changes = [f"reward `{name}` was removed" for name in before if name not in after]
     for name, reward in after.items() if before else ():

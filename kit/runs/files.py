@@ -124,6 +124,14 @@ def rewind_rows(path: Path, stage: str, step: int) -> None:
             os.truncate(path, size)
 
 
+def extend_last_row(path: Path, more: Mapping[str, Any]) -> None:
+    """Add keys to a log's last row. It is written over in place, so a kill can't lose it."""
+    *earlier, (row, _) = _rows(path)
+    with saving(path), path.open("r+b") as file:
+        file.seek(sum(length for _, length in earlier))
+        file.write(json.dumps(_plain(row | dict(more)), default=str).encode() + b"\n")
+
+
 def _plain(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are saved as text."""
     if isinstance(value, float) and not math.isfinite(value):

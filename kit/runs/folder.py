@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import os
-import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from kit.config import FREE_TO_CHANGE, Config, configure
-from kit.runs import changes, checkpoints, record, stages
+from kit.config import Config, configure
+from kit.runs import checkpoints, record, stages
 from kit.runs.drive import on_drive
 from kit.runs.files import read_json, read_rows, saving
-from kit.runs.record import Change, RunRecord
+from kit.runs.record import RunRecord
 from kit.runs.stopping import reason_to_stop
-from kit.types import KitError
-
-# What training and evaluation write.
-_WRITTEN = (
-    *("checkpoints", "adapter", "episodes", "metrics.jsonl", "samples.jsonl"),
-    *("eval.json", "eval-*.json", "trained.json"),
-)
-# What a restart sets aside. run.json comes last, so that a restart that is cut short is redone.
-_OWN_FILES = (*_WRITTEN, "space", "model", "merged", "gguf", "Blog.md", record.FILE)
+from kit.types import KitError, Reward
 
 
 class Run:
@@ -50,6 +40,7 @@ class Run:
         self.path = on_drive(Path(path)) if drive else Path(path)
         self.on_change = on_change
         self.given = settings
+        self.rewards: Sequence[Reward] = ()  # those last given for it, which can't be saved
         self._lock = FileLock(self.path / ".lock", timeout=0)
         self.read_settings()
 
@@ -124,7 +115,7 @@ def existing(run: Run | str | os.PathLike[str]) -> Run:
 def why_finished(run: Run) -> str:
     """Say why GRPO has no more to do and what would change that, or return "" if it has."""
     steps = stages.steps_taken(run.path)
-    if not stages.result_is_current(run.path):
+    if not (steps and stages.result_is_current(run.path)):
         return ""
     if stages.is_finished(run.path, run.config.steps):
         return f"GRPO has taken its {steps} steps. Raise `steps` to go on"
@@ -152,57 +143,3 @@ def locked(run: Run) -> Iterator[None]:
         yield
     finally:
         run._lock.release()
-
-
-def register(run: Run, **parts: Any) -> None:
-    """Record the parts that a stage is about to use, unless that mixes two experiments unasked."""
-    if not run.started and (theirs := [path for x in _WRITTEN for path in run.path.glob(x)]):
-        raise KitError(
-            f"{run.path} holds no run, but it has {theirs[0].name}, which a run would replace. "
-            f"Give the run a folder of its own, such as {run.path / 'run'}."
-        )
-    saved, parts = run.record, parts | {"config": run.config}
-    parts["plan"] = saved.plan if saved.config.schedule == run.config.schedule else None
-    new, done = saved.model_copy(update=parts), stages.steps_taken(run.path)
-    warmed = stages.warm_start_begun(run.path)
-    changed = changes.between(saved, new, warmed=warmed, trained=done > 0) if run.started else []
-    if changed and run.on_change == "ask":
-        raise KitError(
-            f"{run.path} was started differently:\n"
-            + "".join(f"  - {change}\n" for change in changed)
-            + 'Set on_change to "restart" to start anew, which sets the old run aside, or to '
-            '"continue" to take further steps with these changes. It is an argument of kit.Run, '
-            "the flag --on-change, and in a notebook the field ON_CHANGE; then choose Run all."
-        )
-    if changed and run.on_change == "restart":
-        print(f"Starting anew. The earlier run is now in {_set_aside(run)}.")
-        new = RunRecord(**parts, replaces=[*saved.replaces, saved.id])
-    elif other_model := changes.of_model(saved.model, new.model):
-        raise KitError(
-            f"{run.path} can't continue on another model: {'; '.join(other_model)}. "
-            'Choose another folder, or pass on_change="restart".'
-        )
-    elif changed and (0 < run.config.steps <= done or (done and why_finished(run))):
-        print(
-            f"The run has taken its {done} steps, so it stays as it was trained, without these "
-            f'changes: {"; ".join(changed)}. Raise `steps`, or set on_change to "restart".'
-        )
-        free = {name: getattr(run.config, name) for name in FREE_TO_CHANGE}
-        run.config = configure(saved.config, **free)
-        return
-    elif changed:
-        print(f"Continuing with changes: {'; '.join(changed)}.")
-        new = new.model_copy(update={"changes": [*new.changes, Change(step=done, changes=changed)]})
-    if new != saved or not saved.id:
-        record.write(run.path, new.model_copy(update={"id": new.id or uuid.uuid4().hex}))
-
-
-def _set_aside(run: Run) -> Path:
-    here = run.path.resolve()
-    names = (here.with_name(f"{here.name}-old{number}") for number in count(1))
-    aside = next(name for name in names if not name.exists())
-    with saving(aside):
-        aside.mkdir()
-        for path in [path for pattern in _OWN_FILES for path in here.glob(pattern)]:
-            path.rename(aside / path.name)
-    return aside

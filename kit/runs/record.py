@@ -1,8 +1,7 @@
-"""What run.json holds, and how an older one is brought up to date."""
+"""What run.json holds."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kit.config import Config
 from kit.runs.files import read_json, write_json
+from kit.runs.migration import migrated
 from kit.types import KitError
 
 FORMAT = 4
@@ -51,7 +51,9 @@ class TaskRecord(_Part):
     fingerprint: str = ""  # of the task's data
     fingerprint_has_code: bool = False  # as it did in format 1, for a user's own environment
     split_by_wording: bool = False  # before format 4, a prompt's wording chose its row's split
+    rows: int = 0  # to train on; 0 if they never run out, or weren't recorded
     system: str | None = ""
+    reply: list[str] | None = None  # each table's `reply` format; None if that wasn't recorded
     example_turns: list[dict[str, Any]] = []
     max_new_tokens: int = 0
     columns: dict[str, Any] = {}  # for a table, the fields of the ColumnMap that it was read with
@@ -127,6 +129,14 @@ class Plan(_Part):
     basis: str  # a hash of what the choices rest on, apart from the rewards
     rewards: list[str]
     seconds: dict[str, float]  # the estimate for each part of the run
+    minutes: float = 0.0  # the budget that it was made for
+    is_short: bool = False  # whether lack of time shortened the warm start
+
+    def is_outgrown_by(self, minutes: float) -> bool:
+        """Say whether a budget gives more time than this plan had. A budget of 0 is none."""
+        if not minutes:
+            return bool(self.minutes)
+        return minutes > (self.minutes or sum(self.seconds.values()) / 60)
 
     @property
     def other_seconds(self) -> float:
@@ -154,66 +164,24 @@ class RunRecord(_Part):
     all_levels: int = 0  # what levels=0 means, if the task has gained a level since the run began
     aids: list[str] = []  # help that training had and that no setting shows, each as a sentence
     replaces: list[str | None] = []  # the ids of the runs that on_change="restart" set aside
+    wanted: list[str] = []  # which of stages.BEFORE_GRPO it must have done before GRPO begins
+    inherited_steps: int = 0  # of the warm start, taken over from the run that it replaces
+    moving_to: int = 0  # N, while the files of the run that it replaces are moving to NAME-oldN
 
 
-def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 knew a user's code by a hash of bytecode, which nothing can be compared with."""
-    return saved | {
-        "format": 2,
-        "task": {**saved.get("task", {}), "fingerprint_has_code": True},
-        "rewards": [{"task": None, **reward} for reward in saved.get("rewards", [])],
-    }
+def parse(saved: Any, where: object, levels: int = 0) -> RunRecord:
+    """Turn the contents of a run.json into a record. Errors say that it came from `where`.
 
-
-def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
-    """Before format 3, GRPO was textbook for every task but `layout`, which had its own aid."""
-    aided = {**saved.get("task", {})}.get("name") == "layout"
-    aid = "Its earlier steps had an exploration aid that knew the layout task's verbs and options."
-    saved, exploration = _with_four_layout_levels(saved), "on" if aided else "off"
-    return saved | {
-        "format": 4,  # it never had format 3's exploration rule
-        "task": {**saved.get("task", {}), "split_by_wording": True},
-        "config": {"schedule": "smoke", **saved.get("config", {}), "exploration": exploration},
-        "aids": [aid] if aided else [],
-    }
-
-
-def _with_four_layout_levels(saved: dict[str, Any]) -> dict[str, Any]:
-    """Before format 3, the layout task had four levels, so a run on all of them has four."""
-    config, name = {**saved.get("config", {})}, str({**saved.get("task", {})}.get("name"))
-    if "layout" not in name.split("+") or 0 < config.get("levels", 1) <= 4:
-        return saved
-    return saved | {"config": config | {"levels": 4}, "all_levels": 4}
-
-
-def _from_format_3(saved: dict[str, Any]) -> dict[str, Any]:
-    """Format 3 had another exploration rule. Only GRPO records rewards, so they show if it ran."""
-    was_on = {**saved.get("config", {})}.get("exploration", "on") == "on"
-    changes = (
-        line for change in saved.get("changes", []) for line in {**change}.get("changes", [])
-    )
-    had_it = saved.get("rewards") and (was_on or any("exploration" in line for line in changes))
-    aid = "It was saved under an older exploration rule, which forgave failed replies' penalties."
-    return saved | {
-        "format": 4,
-        "task": {**saved.get("task", {}), "split_by_wording": True},
-        "aids": [*saved.get("aids", []), *([aid] if had_it else [])],
-    }
-
-
-_MIGRATIONS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}
-
-
-def parse(saved: Any, where: object) -> RunRecord:
-    """Turn the contents of a run.json into a record. Errors say that it came from `where`."""
+    `levels` is how many the run was evaluated on, which an older format doesn't record.
+    """
     if not (isinstance(saved, dict) and isinstance(saved.get("format"), int)):
         raise KitError(f"The {FILE} in {where} isn't from grpo-kit. Use another folder.")
     if saved["format"] > FORMAT:
         raise KitError(f"{where} was saved by a newer grpo-kit. Upgrade the kit to open it.")
     try:
-        while migrate := _MIGRATIONS.get(saved["format"]):
-            saved = migrate(saved)
-        return RunRecord.model_validate(saved)
+        return RunRecord.model_validate(
+            saved if saved["format"] == FORMAT else migrated(saved, levels)
+        )
     except TypeError:  # a part that a migration reads has the wrong shape
         raise KitError(f"The {FILE} in {where} is damaged. Use another folder.") from None
     except ValidationError as error:
@@ -228,15 +196,18 @@ def read(folder: Path) -> RunRecord | None:
     """Return a folder's record, or None if no run has started there."""
     if not (saved := read_json(folder / FILE)):
         return None
-    found = parse(saved, folder)
-    if saved["format"] < 3 and found.all_levels:
-        # Another part of a mixture may have more levels, and then the evaluation lists them.
-        evaluated = read_json(folder / "eval.json") or {}
-        levels = max(found.all_levels, len(evaluated.get("levels", ())))
-        config = replace(found.config, levels=levels)
-        return found.model_copy(update={"config": config, "all_levels": levels})
-    return found
+    evaluated = (
+        read_json(folder / "eval.json")
+        if isinstance(saved, dict) and saved.get("format") in (1, 2)
+        else None
+    )
+    return parse(saved, folder, len((evaluated or {}).get("levels", ())))
 
 
 def write(folder: Path, record: RunRecord) -> None:
     write_json(folder / FILE, record.model_dump())
+
+
+def want(folder: Path, step: str) -> None:
+    if (saved := read(folder)) and step not in saved.wanted:
+        write(folder, saved.model_copy(update={"wanted": [*saved.wanted, step]}))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from kit.runs import checkpoints
@@ -11,6 +11,7 @@ from kit.runs.files import spare_of
 from kit.types import KitError
 
 STAGES = ("base", "sft", "grpo")
+BEFORE_GRPO = ("base", "warm start", "sft")  # the first and last are evaluations
 
 
 def base_folder(run: Path) -> Path:
@@ -27,7 +28,9 @@ def _first_whole(folders: Iterable[Path]) -> Path | None:
 
 
 def _result(run: Path) -> Path | None:
-    return _first_whole([run / "adapter", spare_of(run / "adapter")])
+    """Return GRPO's result. Until there is one, adapter/ has the warm start's."""
+    folder = _first_whole([run / "adapter", spare_of(run / "adapter")])
+    return folder if folder and checkpoints.state_of(folder).get("stage") != "sft" else None
 
 
 def _newest_checkpoint(run: Path, after: int = 0) -> Path | None:
@@ -54,7 +57,8 @@ def _whole(run: Path, stage: str) -> Path | None:
 
 def result_is_current(run: Path) -> bool:
     """Whether adapter/ is whole, and training hasn't gone on since it was saved."""
-    return _whole(run, "grpo") == run / "adapter"
+    newest = _whole(run, "grpo") or _first_whole([run / "adapter"])
+    return newest == run / "adapter"
 
 
 def steps_taken(run: Path) -> int:
@@ -93,6 +97,21 @@ def reached(run: Path, stage: str) -> bool:
 def warm_start_begun(run: Path) -> bool:
     """Whether a warm start has been saved, or GRPO has gone on without one."""
     return bool(checkpoints.completed(run, "sft") or reached(run, "sft") or steps_taken(run))
+
+
+def warm_start_steps(run: Path) -> int:
+    """Return the last step of the warm start that was saved."""
+    finished = checkpoints.state_of(folder)["step"] if (folder := _whole(run, "sft")) else 0
+    return int(max([finished, *map(checkpoints.step_of, checkpoints.completed(run, "sft"))]))
+
+
+def to_do(run: Path, wanted: Collection[str]) -> list[str]:
+    """Return the steps that come before GRPO can begin, less a warm start that is done."""
+    if steps_taken(run):
+        return []
+    due = {*wanted, *["warm start"] * bool(checkpoints.completed(run, "sft"))}
+    due -= {"warm start"} if _whole(run, "sft") else set()
+    return [step for step in BEFORE_GRPO if step in due]
 
 
 def latest(run: Path) -> str | None:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from kit.runs.record import RunRecord
-from kit.types import KitError, fingerprint_of
+from kit.seeds import fingerprint_of
+from kit.types import KitError
 
 # The settings that send a run elsewhere, each with its value that sends nothing.
 _UPLOADS: Mapping[str, Any] = {"mirror": "", "mirror_private": True, "report_to": "none"}

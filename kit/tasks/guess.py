@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from itertools import combinations
 
 from kit.messages import answer_of
-from kit.types import Message, Policy, Problem, Scripted, Step, Task, seed_of
+from kit.seeds import seed_of
+from kit.types import Message, Policy, Problem, Scripted, Step, Task
 
 # No split offers another's three digits. Each triple comes with all three secrets, so a policy
 # that ignores the hint wins a third of a split's games, whatever it has memorised.

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from kit.runs.files import read_json, write_json
 from kit.runs.record import TaskRecord
+from kit.seeds import fingerprint_of
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.mixture import Mixture
 from kit.tasks.tools import ToolTask
-from kit.types import KitError, Task, fingerprint_of
+from kit.types import KitError, Task
 
 FILE = "trained.json"
 

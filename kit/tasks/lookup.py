@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import random
 
+from kit.seeds import seed_of
 from kit.tasks.questions import QuestionTask, check_reply, owns
-from kit.types import Problem, seed_of
+from kit.types import Problem
 
 NAMES = ("Ann", "Ben", "Dan", "Eva", "Joe", "Kim", "Leo", "Max", "Sam", "Tom")
 

@@ -7,6 +7,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from kit.seeds import fingerprint_of
 from kit.types import (
     Demonstrates,
     Env,
@@ -18,7 +19,6 @@ from kit.types import (
     Step,
     Task,
     as_reward,
-    fingerprint_of,
 )
 
 

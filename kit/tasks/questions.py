@@ -10,18 +10,8 @@ from typing import Any, Literal
 from kit.messages import with_system
 from kit.rewards import accuracy
 from kit.rewards.answers import gold, references
-from kit.types import (
-    Demonstrates,
-    Episode,
-    KitError,
-    Message,
-    Problem,
-    Reward,
-    Sample,
-    Step,
-    Task,
-    seed_of,
-)
+from kit.seeds import seed_of
+from kit.types import Demonstrates, Episode, KitError, Message, Problem, Reward, Sample, Step, Task
 
 _SPLIT_BY_HASH = ("train", "train", "train", "validation", "test")
 
@@ -56,6 +46,9 @@ class QuestionTask(Task):
     rewards: Sequence[Reward] = (Reward(accuracy),)
     demonstrates: Demonstrates = "answers"
     reply = ""
+    example_turns: Sequence[Message] = ()  # questions and replies that come before each question
+    answer_labels: Sequence[str] = ()  # every possible `answer`, if they are a small closed set
+    guessed_max_new_tokens: int = 0  # the planner may replace a limit that was only a guess
 
     def start(self, problem: Problem) -> Question:
         return Question(self, problem)

@@ -12,8 +12,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kit.rewards.extract import final_answer
+from kit.seeds import seed_of
 from kit.tasks.questions import Question, QuestionTask, check_reply, owns
-from kit.types import KitError, Problem, Reward, Sample, Step, seed_of
+from kit.types import KitError, Problem, Reward, Sample, Step
 
 _TRIES = 200
 _EVALUATES = re.compile(r"\b(eval|exec|parse_expr|sympify)\(\s*\w*answer")

@@ -7,8 +7,9 @@ import random
 from dataclasses import dataclass
 
 from kit.rewards import sql_result
+from kit.seeds import seed_of
 from kit.tasks.questions import QuestionTask, owns
-from kit.types import Problem, Reward, seed_of
+from kit.types import Problem, Reward
 
 # Without examples, a small model explains at length and is never right. They are the same in every
 # prompt, so a step computes them once, and their tables are in no problem.

@@ -10,9 +10,11 @@ from typing import Any
 
 from kit.messages import read_reply, write_reply
 from kit.rollout import messages_of
+from kit.seeds import fingerprint_of
 from kit.tasks.data.columns import named
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.messages import messages_in
+from kit.tasks.questions import QuestionTask
 from kit.tools.toolbox import Toolbox
 from kit.types import (
     Demonstrates,
@@ -25,15 +27,11 @@ from kit.types import (
     Sample,
     Step,
     Task,
-    fingerprint_of,
 )
 
 _TRANSCRIPTS = ("messages", "conversations", "transcript", "completion")
 _CALL_TOKENS = 128  # room for a call, in a task whose answers are short
-_UNCHANGED = (
-    *("name", "levels", "rewards", "replaced_rewards", "score_name", "exploration"),
-    *("answer_labels", "example_turns", "guessed_max_new_tokens"),
-)
+_UNCHANGED = ("name", "levels", "rewards", "replaced_rewards", "score_name", "exploration")
 
 
 @dataclass
@@ -150,6 +148,12 @@ class _Unaided:
 
     def sample(self, queries: Any, n: int, sampling: Any) -> Any:
         return self.policy.sample([replace(q, env=q.env.env) for q in queries], n, sampling)
+
+
+def questions_of(task: Task) -> QuestionTask:
+    """Return the questions that a task asks, with tools or not. An environment has blank ones."""
+    inner = task.task if isinstance(task, ToolTask) else task
+    return inner if isinstance(inner, QuestionTask) else QuestionTask()
 
 
 def _transcript_in(row: Mapping[str, Any]) -> list[Message]:

@@ -21,9 +21,10 @@ from kit.runs import checkpoints
 from kit.runs.files import append_rows, rewind_rows
 from kit.runs.folder import Run
 from kit.runs.stopping import reason_to_stop, seconds_trained
+from kit.seeds import seed_of
 from kit.train import optimizer_state, ranks
 from kit.train.signals import Signals
-from kit.types import KitError, seed_of
+from kit.types import KitError
 
 _MOST_SKIPPED = 3  # steps in a row with a gradient that isn't finite, which stop a run
 _LABELS = {"sft": "Warm start", "grpo": "GRPO"}
@@ -91,7 +92,7 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
             optimizer.load_state_dict(
                 {**optimizer.state_dict(), "state": optimizer_state.read(path)}
             )
-        else:
+        elif self.progress.step != self.trainer.first_step:
             print(f"Warning: {self.source.name} has no optimizer state, so Adam starts afresh.")
         scheduler.last_epoch = self.progress.scheduler_step - 1
         scheduler.step()
@@ -132,6 +133,12 @@ class Checkpointing(TrainerCallback):  # type: ignore[misc]
         if on_record and self.progress.step > self.saved_step:
             with suppress(KitError):  # a full disk mustn't hide what stopped the run
                 self.save()
+
+    def save_progress(self) -> None:
+        """Bring the state in the checkpoint that training resumed from up to date."""
+        assert self.source
+        state = {checkpoints.STATE: json.dumps(vars(self.progress)).encode()}
+        checkpoints.write(self.source, checkpoints.read(self.source) | state)
 
     def save(self) -> None:
         model, step = self.policy.model, self.progress.step

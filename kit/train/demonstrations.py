@@ -11,7 +11,8 @@ from kit.config import Config
 from kit.curriculum import Curriculum
 from kit.model.policy import LoraPolicy
 from kit.rollout import State, branch
-from kit.types import Episode, Query, Reply, Sampling, Task, seed_of
+from kit.seeds import seed_of
+from kit.types import Episode, Query, Reply, Sampling, Task
 
 # Replies to one prompt share its cost, so a state shows several, unless it has one right answer.
 _REPLIES = 16

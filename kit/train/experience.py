@@ -13,9 +13,10 @@ from kit.config import Config
 from kit.curriculum import Curriculum, Outcome
 from kit.rollout import State, branch, pictures_of, samples_of, text_of
 from kit.rubric import Rubric
+from kit.seeds import seed_of
 from kit.train import ranks
 from kit.train.trajectory import Trajectory, trajectory_of
-from kit.types import Episode, Policy, Retry, Reward, Task, seed_of
+from kit.types import Episode, Policy, Retry, Reward, Task
 
 
 def beats(reward: float, other: float) -> bool:

@@ -8,17 +8,13 @@ from typing import Any, Protocol
 from transformers import TrainerCallback
 
 from kit.diagnosis import guards
-from kit.evaluation.measure import measure, plan_of
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
-from kit.progress import FractionalBar
-from kit.rewards.outage import MissingMarks
 from kit.rubric import Rubric
 from kit.runs import checkpoints
-from kit.runs.files import append_rows
+from kit.runs.files import append_rows, extend_last_row
 from kit.runs.folder import Run
 from kit.runs.stopping import optimism, reason_to_stop
-from kit.tasks import leaks
 from kit.train import ranks
 from kit.train.callbacks import Checkpointing, Logging, Progress, train
 from kit.train.experience import Experience, examples
@@ -27,6 +23,7 @@ from kit.train.result import save_result
 from kit.train.rollout import Rollout
 from kit.train.stage_trainers import TaskTrainer, training
 from kit.train.teachers import Teachers
+from kit.train.validation import Validation
 from kit.train.warm_start import starting_weights
 from kit.types import KitError, Reward, Task
 
@@ -54,18 +51,21 @@ def grpo(
     adapter.assign(policy.model, reference)
     checkpointing = Checkpointing(policy, run, "grpo", on_save)
     progress = checkpointing.progress
+    experience = Experience(Rubric(task, rewards), config)
+    if progress.curriculum:
+        experience.curriculum.restore(progress.curriculum)
+    search = Search(progress.recalled, progress.needs_more, progress.extremes)
+    rollout = Rollout(policy, config, experience, reference, search)
+    validation = Validation(policy, experience.rubric, run, progress, reference)
+    ranks.on_first(lambda: _validate_if_cut_short(validation, checkpointing))
     stopped = progress.step and reason_to_stop(config, run.record.plan, run.metrics())
     if progress.step < config.steps and not stopped:
-        experience = Experience(Rubric(task, rewards), config)
-        if progress.curriculum:
-            experience.curriculum.restore(progress.curriculum)
-        search = Search(progress.recalled, progress.needs_more, progress.extremes)
-        rollout = Rollout(policy, config, experience, reference, search)
         turns = task.max_turns if task.credit == "episode" else 1
         longest = config.sampling(task).max_new_tokens * turns
-        monitor = _Monitor(rollout, checkpointing, observe() if ranks.index() == 0 else None)
+        observer = observe() if ranks.index() == 0 else None
+        monitor = _Monitor(rollout, validation, checkpointing, observer)
         try:
-            ranks.on_first(monitor.validate_start)
+            ranks.on_first(validation.begin)
             with training(policy):
                 trainer = TaskTrainer(rollout, teachers, longest)
                 trainer.entropy_control = progress.entropy_control
@@ -81,6 +81,19 @@ def grpo(
                 monitor.observer.close()
     ranks.on_first(lambda: _finish(policy, task, run, progress, reference))
     adapter.assign(policy.model, adapter.read(run.path / "adapter"))
+
+
+def _validate_if_cut_short(validation: Validation, checkpointing: Checkpointing) -> None:
+    """A stop during a validation saves the step without it, so it is made up for on resuming."""
+    run, step, rows = checkpointing.run, checkpointing.progress.step, checkpointing.run.metrics()
+    if not rows or (rows[-1]["stage"], rows[-1]["step"]) != ("grpo", step):
+        return
+    ends = reason_to_stop(run.config, run.record.plan, rows)
+    if "validation" not in rows[-1] and validation.is_due(bool(ends)):
+        validation.begin()
+        if found := validation.of_step():
+            checkpointing.save_progress()
+            extend_last_row(run.path / "metrics.jsonl", found)
 
 
 def _finish(
@@ -117,19 +130,19 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
     """Adds validation and example replies to the logs, and shows them to the guards."""
 
     def __init__(
-        self, rollout: Rollout, checkpointing: Checkpointing, observer: Observer | None
+        self,
+        rollout: Rollout,
+        validation: Validation,
+        checkpointing: Checkpointing,
+        observer: Observer | None,
     ) -> None:
         self.rollout, self.checkpointing, self.observer = rollout, checkpointing, observer
-        self.run = checkpointing.run
+        self.run, self.validation = checkpointing.run, validation
         self.logging = Logging(self.run, "grpo", self._complete)
         self.history = [row for row in self.run.metrics() if row["stage"] == "grpo"]
         self.record = self.run.record
         self.examples: list[dict[str, Any]] = []
         self.warned: set[str] = set()
-        config = self.run.config
-        self.task = leaks.unseen(rollout.experience.task, self.run.path, testing=False)
-        wanted = config.validate_every and config.validation_episodes
-        self.validates = bool(wanted) and self.task.size("validation") != 0
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         log, step = self.logging, self.logging.trainer.steps_taken + 1
@@ -139,48 +152,15 @@ class _Monitor(TrainerCallback):  # type: ignore[misc]
 
     def _complete(self, row: dict[str, Any]) -> None:
         experience, progress = self.rollout.experience, self.checkpointing.progress
-        config, task = self.run.config, experience.task
         row["tokens_per_second"] = row["completions/tokens"] / row["step_time"]
         progress.curriculum = experience.curriculum.state()
         progress.entropy_control = self.logging.trainer.entropy_control
         vars(progress).update(vars(self.rollout.search))
-        self.examples = examples(task, self.rollout.drawn, progress.step)
+        self.examples = examples(experience.task, self.rollout.drawn, progress.step)
         append_rows(self.run.path / "samples.jsonl", self.examples)
-        if not self.validates:
-            return
-        is_last = progress.step == config.steps or self.logging.reason_to_stop(row)
-        if progress.step % config.validate_every == 0 or (is_last and config.keep_best):
+        if self.validation.is_due(ends=bool(self.logging.reason_to_stop(row))):
             with self.checkpointing.signals.released():
-                score = self._validate(progress.step)
-            if score is not None:
-                row |= {"validation": score, "best_step": progress.best_step}
-
-    def validate_start(self) -> None:
-        """Make the weights from before GRPO the ones to beat."""
-        progress, rollout = self.checkpointing.progress, self.rollout
-        if not self.validates:
-            return
-        problems = plan_of(self.task, rollout.config, "validation").name(self.task)
-        name = f"{rollout.experience.rubric.name} on {problems}"
-        if progress.validated_by != name:
-            progress.validated_by, progress.best_step, progress.best_score = name, None, None
-        if rollout.config.keep_best and progress.best_score is None:
-            with adapter.swapped(rollout.policy.model, rollout.start):
-                self._validate(0)
-
-    def _validate(self, step: int) -> float | None:
-        progress, rewards = self.checkpointing.progress, self.rollout.experience.rubric.rewards
-        policy, plan = self.rollout.policy, plan_of(self.task, self.run.config, "validation")
-        with FractionalBar(desc="Validating", total=plan.episodes, delay=20, leave=False) as bar:
-            try:
-                found = measure(policy, self.task, plan, rewards, report=bar.reach, in_full=False)
-            except MissingMarks as error:
-                bar.write(f"Warning: step {step} has no validation score. {error}")
-                return None
-        score = found.mean
-        if progress.best_score is None or score > progress.best_score:
-            progress.best_step, progress.best_score = step, score
-        return score
+                row |= self.validation.of_step()
 
     def on_log(
         self, args: Any, state: Any, control: Any, logs: dict[str, Any], **parts: Any

@@ -23,13 +23,17 @@ def _probe(policy: LoraPolicy, task: Task, run: Run, query: Query) -> dict[str, 
     return {"prompt_ids": reply.prompt_ids, "reply_ids": reply.ids, "policy": trained, "base": base}
 
 
-def save_result(policy: LoraPolicy, task: Task, run: Run, step: int, last_step: int) -> None:
-    """Save the policy, which has the weights of `step`, as the result of `last_step` steps."""
+def save_result(
+    policy: LoraPolicy, task: Task, run: Run, step: int, last_step: int, stage: str = "grpo"
+) -> None:
+    """Save the policy, which has the weights of GRPO's `step`, as the result of `last_step`."""
     prompt = first_prompt(task, task.problem("train", 0, 0))
     files = policy.files(prompt)
     probe = _probe(policy, task, run, Query(prompt)) | {"stop": sorted(policy.renderer.stop)}
     files["probe.json"] = json.dumps(probe).encode()
-    files[checkpoints.STATE] = json.dumps({"step": step, "last_step": last_step}).encode()
+    files[checkpoints.STATE] = json.dumps(
+        {"step": step, "last_step": last_step, "stage": stage}
+    ).encode()
     folder = run.path / "adapter"
     if checkpoints.listing(folder) is None and any((folder / name).exists() for name in files):
         aside = next(path for n in count(1) if not (path := run.path / f"adapter-old{n}").exists())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -101,7 +102,9 @@ def _has_dropout(model: Any) -> bool:
 def _unknown_to_trl(args: Any) -> list[str]:
     """Name the arguments that Unsloth's config adds for its own trainer, if they were given."""
     added = (field for field in fields(args) if field.name not in _DEFAULTS)
-    is_unsloths = "unsloth" in type(args).__name__.lower()  # a script's own subclass is its affair
+    is_unsloths = (
+        type(args) is sys.modules["trl"].GRPOConfig
+    )  # a script's own subclass is its affair
     return [
         field.name
         for field in added

@@ -20,7 +20,9 @@ from kit.model.policy import LoraPolicy
 from kit.model.tree import Pair
 from kit.runs import stages
 from kit.runs.folder import Run
-from kit.types import KitError, Teacher, fingerprint_of
+from kit.seeds import fingerprint_of
+from kit.teacher import Teacher
+from kit.types import KitError
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, partial
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -12,18 +13,29 @@ from torch import Tensor
 
 from kit.model.policy import LoraPolicy
 from kit.model.tree import Pair
+from kit.runs.record import TeacherRecord
 from kit.tasks.mixture import Mixture, parts_of
+from kit.teacher import Teacher
 from kit.train.teacher_models import find, host_of, log_probs
 from kit.train.trajectory import Trajectory
-from kit.types import KitError, Task, Teacher
+from kit.types import KitError, Task
 
 
 class Teachers:
     """A run's teachers. Making one checks them all, and their models load on first use."""
 
-    def __init__(self, teachers: Sequence[Teacher], student: LoraPolicy, task: Task) -> None:
-        self.student = student
-        self.teachers = [teacher for teacher in teachers if teacher.weight]
+    def __init__(
+        self, given: Any, student: LoraPolicy, task: Task, had: Sequence[TeacherRecord] = ()
+    ) -> None:
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise KitError('Give the teachers as a list, such as teachers=["runs/small"].')
+        # A bare source takes the values that did best (docs/results.md), or those the run `had`.
+        values = chain(((old.weight, old.floor) for old in had), repeat((2, 0)))
+        teachers = (
+            one if isinstance(one, Teacher) else Teacher(one, weight=weight, floor=floor)
+            for one, (weight, floor) in zip(given, values, strict=False)
+        )
+        self.student, self.teachers = student, [teacher for teacher in teachers if teacher.weight]
         names = [name or task.name for name in parts_of(task)]
         for teacher in self.teachers:
             if teacher.task not in ("", *names):
@@ -33,12 +45,15 @@ class Teachers:
                 )
         self._mixed = isinstance(task, Mixture)
         self._found = [find(teacher, student) for teacher in self.teachers]
+        self.records()  # this reads their weights, and refuses any that aren't plain LoRA
         self._host = cache(partial(host_of, student=student))  # one copy of each base model
 
-    def entries(self) -> list[dict[str, Any]]:
-        """Describe the teachers for run.json."""
+    def records(self) -> list[TeacherRecord]:
         pairs = zip(self.teachers, self._found, strict=True)
-        return [asdict(teacher) | {"fingerprint": found.fingerprint} for teacher, found in pairs]
+        return [
+            TeacherRecord(**asdict(teacher), fingerprint=found.fingerprint)
+            for teacher, found in pairs
+        ]
 
     def terms(
         self, rows: Sequence[Trajectory], step: int, temperature: float, own: Mapping[Pair, Tensor]

@@ -14,6 +14,7 @@ from kit.runs.folder import Run
 from kit.train import ranks
 from kit.train.callbacks import Checkpointing, Logging, train
 from kit.train.demonstrations import demonstrations
+from kit.train.result import save_result
 from kit.train.stage_trainers import WarmStartTrainer, training
 from kit.train.trajectory import Trajectory, trajectory_of
 from kit.types import KitError, Task
@@ -40,10 +41,6 @@ def is_done(run: Run) -> bool:
 def starting_weights(policy: LoraPolicy, run: Run) -> adapter.Weights:
     """Return what GRPO starts from and is held to: the warm start, or else the base model."""
     if not ranks.on_first(lambda: is_done(run)):
-        if checkpoints.completed(run.path, "sft"):
-            raise KitError(
-                f"The warm start in {run.path} isn't finished. Run kit.warm_start again."
-            )
         adapter.assign(policy.model, adapter.fresh(policy.model, run.config.seed))
         ranks.on_first(lambda: _save(policy, run, 0))
     return adapter.read(stages.warm_start_folder(run.path))
@@ -66,11 +63,22 @@ def _examples(policy: LoraPolicy, task: Task, config: Config) -> list[Trajectory
 
 
 def warm_start(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], object]) -> None:
-    config = run.config
     if ranks.on_first(lambda: is_done(run) and stages.reached(run.path, "sft")):
         print("The warm start is already done.")
         adapter.assign(policy.model, starting_weights(policy, run))
-        return
+    else:
+        _train(policy, task, run, on_save)
+    ranks.on_first(lambda: _publishable(policy, task, run))
+
+
+def _publishable(policy: LoraPolicy, task: Task, run: Run) -> None:
+    """Make the warm start the run's result, until GRPO has one."""
+    if stages.reached(run.path, "sft") and not stages.result_is_current(run.path):
+        save_result(policy, task, run, 0, 0, "sft")
+
+
+def _train(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], object]) -> None:
+    config = run.config
     adapter.assign(policy.model, adapter.fresh(policy.model, config.seed))
     examples = _examples(policy, task, config)
     if examples:  # an earlier call that had none has left the base model's weights here
@@ -82,5 +90,6 @@ def warm_start(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], o
         start = progress.step * len(examples) // config.warm_start_steps
         with training(policy):
             trainer = WarmStartTrainer(policy, config, examples, start)
+            trainer.first_step = run.record.inherited_steps
             train(trainer, Logging(run, "sft"), checkpointing)
     ranks.on_first(lambda: _save(policy, run, progress.step))

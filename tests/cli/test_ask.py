@@ -5,6 +5,7 @@ import pytest
 
 import kit
 from kit.model.policy import LoraPolicy
+from kit.restore import follow
 from kit.runs.record import TaskRecord, TaskSource
 from kit.tasks.data import new_rows
 from kit.types import KitError, Reply
@@ -53,7 +54,7 @@ def test_a_question_is_prompted_as_in_training(command, trained):
 def test_a_tasks_examples_come_before_the_question(command, trained, tmp_path, monkeypatch):
     task, run = kit.load_task("sql"), kit.Run(tmp_path / "sql", schedule="smoke")
     kit.plan(trained[1], task, run)
-    trained[1].follow(kit.Run(trained[0]))  # as the other tests expect it
+    follow(trained[1], kit.Run(trained[0]))  # as the other tests expect it
     asked, problem = [], task.problem("test", 0, 0)
     monkeypatch.setattr(LoraPolicy, "sample", lambda _, q, *__: asked.extend(q) or [[Reply("")]])
     assert command("ask", run.path, problem.data["prompt"], "--stage", "base")[0] == 0

@@ -4,7 +4,6 @@ import pytest
 
 import kit
 from kit.config import Config
-from kit.evaluation import named
 from kit.evaluation.measure import measure, plan_of
 from kit.types import KitError, Reward, Scripted
 from tests.commands import command  # noqa: F401
@@ -78,7 +77,10 @@ def test_rewards_named_late_score_every_stage_and_validation(policy, tmp_path, c
     assert "The score was accuracy and is now reward (seven)" in capsys.readouterr().out
     assert {int(result.mean) for result in kit.compare(run).policies.values()} == {7}
 
-    named._given.clear()  # as in a new process, which doesn't have the function
+    run, policy.rewards_by_run = (
+        kit.Run(tmp_path),
+        {},
+    )  # as in a new process, which doesn't have the function
     assert int(kit.evaluate(policy, task, run, "base").mean) == 7
     assert kit.evaluate(policy, task, kit.Run(tmp_path, eval_episodes=2)).score_name == "accuracy"
     assert "aren't at hand (seven)" in capsys.readouterr().out
@@ -97,7 +99,6 @@ def test_the_eval_command_loads_the_rewards_that_training_was_given(command, tin
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     flags += ["--task=lookup", "--backend=transformers", f"--model={tiny_model}", "--out=run"]
     assert command("train", *flags, "--eval-episodes=0", "--reward=mine.py:seven")[0] == 0
-    named._given.clear()
     code, output = command("eval", "run", "--eval-episodes", 14, "--eval-best-of", 2)
     assert code == 0 and "reward (seven)" in output
     comparison = kit.compare("run")

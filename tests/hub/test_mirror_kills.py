@@ -89,7 +89,7 @@ def test_a_run_killed_with_its_folder_ends_as_one_never_interrupted(hub, tiny_mo
             finally:
                 process.kill()
         assert process.returncode == -signal.SIGKILL
-        assert not saved(hub, "adapter/")
+        assert b'"grpo"' not in hub.files("tester/run").get("adapter/state.json", b"")
         shutil.rmtree(folder)
 
     mirrored = hub.files("tester/run")

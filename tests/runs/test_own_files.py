@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.evaluation import named
 from kit.runs import checkpoints
 from kit.tasks.data.replies_file import RepliesFile
 from kit.types import KitError
@@ -95,7 +94,6 @@ def test_code_that_a_run_names_runs_only_for_whoever_named_it(
         if not is_author:
             monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "reader"))
         Path("ran").unlink()
-        named._given.clear()
         for line in stopped or ["eval run"]:
             output = str(command(*line.split()))
             assert ("haven't named" in output) == (bool(stopped) and not is_author)

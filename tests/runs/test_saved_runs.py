@@ -17,7 +17,7 @@ import pytest
 import kit
 from kit.runs import checkpoints, stages
 from kit.runs.files import read_json, write_json
-from kit.runs.folder import register
+from kit.runs.register import register
 from tests.runs.editing import update
 
 SAVED = Path(__file__).with_name("saved")

@@ -197,7 +197,7 @@ def test_a_budget_ends_training_and_a_larger_one_resumes_it(tiny_model, tmp_path
         return stages_of(run)
 
     assert train(1e-6) == train(1e-6) == ["sft", "grpo"]
-    assert train(100.0) == ["sft", "grpo", "grpo", "grpo"]
+    assert train(100.0) == ["sft"] * 3 + ["grpo"] * 3
 
 
 def test_grpo_stops_when_its_groups_are_solved_and_never_without_patience():

@@ -83,3 +83,8 @@ def test_a_whole_run_with_a_teacher_loses_no_step_and_prints_no_banner(seen):
     rounding = 1e-5 if seen["gpu"] else 1e-6  # in fp16, sampling and scoring round differently
     assert abs(rows[2]["kl"]) < rounding < rows[-1]["kl"]
     assert "====" not in seen["printed"] and not seen["run"].record.environment.fallbacks
+
+
+def test_a_script_with_unsloths_model_and_config_runs_on_the_engine(seen):
+    assert seen["script"]["served"] and [norm > 0 for norm in seen["script"]["norms"]] == [True] * 2
+    assert ("TRL has no `unsloth_num_chunks`" in seen["printed"]) == seen["gpu"]

@@ -17,6 +17,7 @@ import unsloth  # a user may import it before the kit does
 # isort: split
 import torch
 import trl
+from datasets import Dataset
 
 import kit
 from kit.bench.workload import noise
@@ -54,4 +55,21 @@ sizes = {"warm_start_steps": 2, "steps": 3, "groups": 2, "group_size": 4, "max_n
 run = kit.Run("run", beta=0.1, learning_rate=3e-3, warmup_steps=0, **sizes)
 kit.warm_start(policy, task, run)
 kit.grpo(policy, task, run, rewards=[noise], teachers=[model])
+
+# A script: the model and the config are Unsloth's, and only the trainer is the kit's.
+model, tokenizer = unsloth.FastLanguageModel.from_pretrained(
+    json.loads(sys.argv[2])["llama"][0],
+    load_in_4bit=False,
+    use_gradient_checkpointing=False,  # Unsloth's own kind needs pinned memory
+    **({"device_map": None} if sys.argv[1] == "gpu" else {}),
+)
+model = unsloth.FastLanguageModel.get_peft_model(model, r=4, use_gradient_checkpointing=False)
+own = {"unsloth_num_chunks": 2} if sys.argv[1] == "gpu" else {}
+sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 3}
+args = kit.GRPOConfig("script", max_steps=2, logging_steps=1, optim="sgd", beta=0.1, **sizes, **own)
+prompts = Dataset.from_dict({"prompt": ["One", "Two"]})
+trainer = kit.GRPOTrainer(model, noise, args, prompts, processing_class=tokenizer)
+trainer.train()
+norms = [row["grad_norm"] for row in trainer.state.log_history if "grad_norm" in row]
+seen["script"] = {"served": bool(trainer.sampler and trainer.scorer), "norms": norms}
 torch.save(seen, "seen.pt")

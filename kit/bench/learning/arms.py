@@ -21,7 +21,9 @@ from kit.runs import stages
 from kit.runs.folder import Run
 from kit.runs.stopping import seconds_trained
 from kit.tasks.load import load_task
-from kit.types import Task, Teacher
+from kit.tasks.tools import questions_of
+from kit.teacher import Teacher
+from kit.types import Task
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
@@ -111,9 +113,9 @@ def train_arm(
     task, own, shared = load_task(**source), Path(folder, arm), _FIXED | setup["settings"]
     backend = "transformers" if arm == "trl" else default_backend()
     policy = load_model(resolve(setup["model"], Path(folder).parent), backend=backend)
-    if task.answer_labels and not shared.get("max_new_tokens"):
+    if questions_of(task).answer_labels and not shared.get("max_new_tokens"):
         # One reply that runs on holds up its whole step, and TRL pads the others to its length.
-        lengths = (len(policy.renderer.encode(label)) for label in task.answer_labels)
+        lengths = (len(policy.renderer.encode(label)) for label in questions_of(task).answer_labels)
         shared["max_new_tokens"] = max(lengths) + 2
     start = Run(Path(folder, curves.START), **shared)
     api.warm_start(policy, task, start)

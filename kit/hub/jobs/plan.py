@@ -23,9 +23,10 @@ from kit.hub.jobs.dependencies import Dependencies
 from kit.hub.jobs.options import read_options
 from kit.rewards.scoring import as_rewards
 from kit.secrets import hub_token
+from kit.seeds import seed_of
 from kit.tasks.load import load_task
 from kit.templating import render
-from kit.types import KitError, seed_of
+from kit.types import KitError
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # pickled code needs the same one
 IMAGE = f"ghcr.io/astral-sh/uv:python{PYTHON}-bookworm"

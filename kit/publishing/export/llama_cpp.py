@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 import httpx
 
-from kit.types import KitError, Query, Reply, Sampling, seed_of
+from kit.seeds import seed_of
+from kit.types import KitError, Query, Reply, Sampling
 
 if TYPE_CHECKING:
     from kit.model.renderer import Renderer

@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from kit.seeds import fingerprint_of
 from kit.tasks.openenv.sessions import MISSING_EXTRA, sessions_of
-from kit.types import KitError, Message, Problem, Step, Task, fingerprint_of
+from kit.types import KitError, Message, Problem, Step, Task
 
 ENVELOPE = ("done", "reward", "metadata")  # fields that OpenEnv itself puts in every schema
 REFUSED = "That is not a valid action."

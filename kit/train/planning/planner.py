@@ -1,11 +1,11 @@
-"""The planner's choices, each with its reason. docs/planning.md explains them to users."""
+"""The planner's choices and their reasons. docs/planning.md explains them to users."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from kit.config import SETTINGS, Config
 from kit.display import waiting
 from kit.model.policy import LoraPolicy
 from kit.model.tree import Tree, inputs_of
+from kit.tasks.tools import questions_of
 from kit.train.demonstrations import demonstrations
 from kit.train.planning.speed import Lengths, Speed, problems_that_fit, speed_of, steps_that_fit
 from kit.train.planning.survey import Survey, rewards_want, survey
@@ -29,6 +30,7 @@ PLANNED = (*WARM_START, *EVALUATION, *GRPO, *VALIDATION)
 _WARM_START_SECONDS, _GRPO_SECONDS, _EVALUATION_SECONDS = 300, 1800, 180
 _LABELS_SECONDS = 450  # for all but GRPO, in a run that learns most in its warm start
 _RARE = 0.15  # a success rate at which small groups would often hold no success
+_PROBED = 150  # about how many replies a run marks to notice an edit of its rewards
 _FEWEST_TO_VALIDATE = 10
 _WHY_TEACH = {
     "labels": "the rows hold labels",
@@ -37,6 +39,15 @@ _WHY_TEACH = {
     "answers": "you asked for it, though bare answers teach a model not to reason",
     "moves": "the task shows good replies",
 }
+
+
+@dataclass(frozen=True)
+class Done:
+    """The steps that a run has taken already, and their seconds."""
+
+    warm_start: int = 0
+    grpo: int = 0
+    seconds: float = 0.0
 
 
 class Planner:
@@ -53,18 +64,23 @@ class Planner:
         config: Config,
         open: Collection[str],
         began: float,
+        done: Done,
     ) -> None:
         self.policy, self.task, self.rewards, self.began = policy, task, rewards, began
-        self.config, self.open = config, open
-        self.lines: dict[str, str] = {}
+        self.config, self.open, self.done = config, open, done
+        self.reasons: dict[str, str] = {}  # by setting
         self.warnings: list[str] = []
-        self.seconds: dict[str, float] = {}
+        self.seconds: dict[str, float] = {"done already": done.seconds} if done.seconds else {}
         self.shown: list[list[Episode]] = []  # some of the warm start's examples, state by state
+        self.no_warm_start = ""  # why there is none
+        self.is_short = False  # whether the warm start has fewer steps than it should
+        self.validated: int | None = None  # how many problems, if validation was planned
 
-    def choose(self, reason: str = "", **settings: Any) -> str:
+    def choose(self, reason: str = "", **settings: Any) -> None:
         """Take those of the settings that are open. The reason is that of the first one."""
         self.config = replace(self.config, **{k: v for k, v in settings.items() if k in self.open})
-        return f", because {reason}" if next(iter(settings)) in self.open else ""
+        if reason and (first := next(iter(settings))) in self.open:
+            self.reasons[first] = reason
 
     def plan(self, warm_start: bool, warmed: bool) -> None:
         """`warm_start` says whether one is still to come, and `warmed` whether one is done."""
@@ -72,12 +88,10 @@ class Planner:
         if self.config.demonstrations == "none" or not self.config.warm_start_steps:
             self.shown = []
         self.seen = self._survey()
-        self.lines["The model"] = f"{self.seen}."
         if no_warm_start := no_warm_start or self._needs_no_warm_start():
             self.shown = []
             self.choose(demonstrations="none")
-            if warm_start:
-                self.lines["Warm start"] = f"none, because {no_warm_start}."
+            self.no_warm_start = no_warm_start if warm_start else ""
         shown = [episode for group in self.shown for episode in group]
         self.lengths = Lengths.of(shown or self.seen.episodes)  # of replies, as GRPO will see them
         # Timing costs a few passes, which a run whose size is given can do without.
@@ -148,7 +162,7 @@ class Planner:
 
     @cached_property
     def _limit_is_open(self) -> bool:
-        guessed = self.task.max_new_tokens == self.task.guessed_max_new_tokens
+        guessed = self.task.max_new_tokens == questions_of(self.task).guessed_max_new_tokens
         return guessed and "max_new_tokens" in self.open
 
     def _limit(self, tokens: float) -> int:
@@ -157,7 +171,8 @@ class Planner:
     def _longest_true_reply(self) -> int:
         lengths = [len(turn.reply.ids) for group in self.shown for turn in group[0].turns]
         lengths += [
-            len(self.policy.renderer.encode(label)) + 1 for label in self.task.answer_labels
+            len(self.policy.renderer.encode(label)) + 1
+            for label in questions_of(self.task).answer_labels
         ]
         return max(lengths)
 
@@ -189,8 +204,7 @@ class Planner:
             elif ended:
                 limit = min(limit, self._limit(1.5 * max(ended)))
                 why = "most of the model's replies fit in that"
-            why = self.choose(why or "longer ones would be slow", max_new_tokens=limit)
-        self.lines["Reply limit"] = f"{limit} tokens{why}."
+            self.choose(why or "longer ones would be slow", max_new_tokens=limit)
 
     def _choose_held_out(self) -> None:
         """More problems narrow the score's interval, so play all that there is time for."""
@@ -200,7 +214,11 @@ class Planner:
         def seconds(count: int) -> float:
             played = count * self.config.eval_seeds
             played = min(played, played if size is None else size * self.config.levels_of(task))
-            return sum(speed.evaluation(task, lengths, played) for lengths in stages)
+            best_of = self.config.eval_best_of * (self.config.eval_best_of > 1)
+            each = (speed.evaluation(task, lengths, played * (1 + best_of)) for lengths in stages)
+            return sum(each) + speed.reward * (
+                played * len(task.baselines()) + _PROBED * bool(count)
+            )
 
         size = task.size("test")
         if self.timed:
@@ -209,10 +227,7 @@ class Planner:
                 min(size or 64, 1000), fewest, seconds, self._seconds_for(0.25, allowed)
             )
             self.choose(eval_episodes=count)
-        self.seconds["evaluation"] = seconds(count := self.config.eval_episodes)
-        if count:
-            of_all = f" of the {size:,}" if size and count < size else ""
-            self.lines["Test"] = f"{min(count, size or count):,}{of_all} held-out problems."
+        self.seconds["evaluation"] = seconds(self.config.eval_episodes)
 
     def _choose_warm_start(self) -> None:
         task, expert = self.task, self.config.demonstrations == "expert"
@@ -227,24 +242,25 @@ class Planner:
             # Labels are all that there is to learn. Other replies are only a start for GRPO.
             passes = 2 if labels else 1
             wanted = math.ceil(min(passes * max(rows / batch, 60), 4 * passes * rows / batch))
+            if self.done.warm_start:  # it goes on, perhaps with new rows
+                wanted = max(wanted, self.done.warm_start + math.ceil(rows / batch))
         batches = [self.shown[i : i + batch] for i in range(0, len(self.shown), batch)]
         step = self.speed.training(batch * sum(map(_tokens, batches)) / len(self.shown))
         rest = max(_LABELS_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
         allowed = self._seconds_for(*(0.85, rest) if labels else (0.4, _WARM_START_SECONDS))
-        self.choose(warm_start_steps=steps_that_fit(wanted, step, allowed))
+        done = self.done.warm_start
+        self.choose(warm_start_steps=done + steps_that_fit(max(wanted - done, 1), step, allowed))
         count = self.config.warm_start_steps
-        if labels and count < wanted / 2 and "warm_start_steps" in self.open:
+        self.is_short = count < wanted and "warm_start_steps" in self.open
+        if labels and count < wanted / 2 and self.is_short:
             self.warnings.append(
                 f"There is time for {count} of the {wanted} steps that the warm start should have. "
                 "A higher `minutes`, or a GPU, would give a better model."
             )
-        self.seconds["warm start"] = count * step
-        what = "true replies" if expert else "random legal replies"
-        if expert and (rows := task.size("train")):
-            what += f" ({count * batch / rows:.2g} passes over the {rows:,} problems)"
-        why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
-        why = f", because {why}" if "demonstrations" in self.open else ""
-        self.lines["Warm start"] = f"{count} steps of {batch} prompts with {what}{why}."
+        self.seconds["warm start"] = max(count - done, 0) * step
+        if "demonstrations" in self.open:
+            why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
+            self.reasons["demonstrations"] = why
 
     def _choose_grpo(self, taught: bool) -> None:
         polishing = taught and self.task.demonstrates == "labels"
@@ -260,11 +276,10 @@ class Planner:
         else:
             why += f"success is {'rare' if rare else 'common'}"
         groups = 6 if short else 8 if self.policy.loaded.hardware.gpu else 32 // size
-        why = self.choose(why, group_size=size, groups=groups)
+        self.choose(why, group_size=size, groups=groups)
         if taught:  # a high rate would undo what the warm start taught
             self.choose(learning_rate=5e-5 if polishing else 1e-4)
         groups, size = self.config.groups, self.config.group_size
-        self.lines["Groups"] = f"{groups} a step, of {size} replies each{why}."
 
         step = self.speed.grpo_step(self.lengths, groups, size)
         if polishing:
@@ -273,19 +288,20 @@ class Planner:
             wanted, why = 2000, "they fit the budget"
         else:
             wanted, why = Config().steps, "that is usually enough to see a gain"
-        steps = steps_that_fit(
-            wanted, 1.25 * step, self._seconds_for(1, _GRPO_SECONDS)
-        )  # and validation
+        done, with_validation = self.done.grpo, 1.25 * step
+        left = max(wanted - done, 0)
+        steps = done + (
+            left and steps_that_fit(left, with_validation, self._seconds_for(1, _GRPO_SECONDS))
+        )
         if steps < wanted and not self.config.minutes:
             why = "they fit in half an hour (`minutes` allows more)"
-        why = self.choose(why, steps=steps, warmup_steps=min(Config().warmup_steps, steps // 4))
+        self.choose(why, steps=steps, warmup_steps=min(Config().warmup_steps, steps // 4))
         if "steps" in self.open:
             self.choose(patience=4 if rare else 3)  # a rare success takes a while to be found
         else:
             self.choose(warmup_steps=Config().warmup_steps)
         steps = self.config.steps
-        self.seconds["GRPO"] = steps * step
-        self.lines["GRPO"] = f"{'up to ' * bool(self.config.patience)}{steps} steps{why}."
+        self.seconds["GRPO"] = max(steps - done, 0) * step
         if steps:
             self._choose_validation()
 
@@ -310,11 +326,11 @@ class Planner:
         count = min(self.config.validation_episodes, math.inf if size is None else size)
         if count < _FEWEST_TO_VALIDATE:
             self.choose(validate_every=0)
-            self.lines["Validation"] = f"{count} problems are too few to choose a checkpoint by."
+            self.validated = None if self.config.validate_every else int(count)
         elif every and steps >= every:
             self.choose(keep_best=True)
             self.seconds["GRPO"] += seconds(int(count))
-            self.lines["Validation"] = _validation(self.config, int(count))
+            self.validated = int(count)
 
     def _warn_of_no_signal(self) -> None:
         seen = self.seen
@@ -338,12 +354,3 @@ class Planner:
 
 def _tokens(groups: Sequence[Sequence[Episode]]) -> int:
     return len(Tree().add(inputs_of(trajectory_of(e).pair) for group in groups for e in group))
-
-
-def _validation(config: Config, count: int) -> str:
-    text = f"{count} problems every {config.validate_every} steps."
-    if config.keep_best:
-        text += " The best weights are kept, even if they are those from before GRPO."
-    if config.patience:
-        text += f" GRPO stops after {config.patience} with no gain, or once all is solved."
-    return text

@@ -50,11 +50,12 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Speed:
-    """Seconds for an update whatever its size, for a token in it, and for a round of decoding."""
+    """Seconds for any update, a token in it, a round of decoding and one reply's rewards."""
 
     update: float
     token: float
     latency: float
+    reward: float = 0.0
 
     def training(self, tokens: float) -> float:
         return self.update + self.token * tokens
@@ -66,14 +67,15 @@ class Speed:
     def grpo_step(self, lengths: Lengths, groups: int, size: int) -> float:
         """The update reuses the forward pass of sampling, so it only goes back."""
         tokens = groups * (lengths.prompt + lengths.of_group(size))
-        return self.sampling(lengths, groups, size) + self.training((1 - _READING) * tokens)
+        drawing = self.sampling(lengths, groups, size) + self.reward * groups * size
+        return drawing + self.training((1 - _READING) * tokens)
 
     def evaluation(self, task: Task, lengths: Lengths, episodes: int) -> float:
         """With credit by state, `lengths` are one turn's, and an episode may end early."""
         turns = math.sqrt(task.max_turns) if task.credit == "state" else 1
         full, rest = divmod(episodes, _SIDE_BY_SIDE)
         batches = [_SIDE_BY_SIDE] * full + [rest] * bool(rest)
-        return turns * sum(self.sampling(lengths, batch) for batch in batches)
+        return turns * sum(self.sampling(lengths, batch) + self.reward * batch for batch in batches)
 
 
 def speed_of(policy: LoraPolicy, seen: Survey, episodes: Sequence[Episode]) -> Speed:
@@ -90,7 +92,8 @@ def speed_of(policy: LoraPolicy, seen: Survey, episodes: Sequence[Episode]) -> S
     small = min(_timed_update(policy, [(pairs[0][0][-2:], pairs[0][1][:1])]), 0.9 * large)
     token, lengths = (large - small) / tokens, Lengths.of(seen.episodes)
     explained = Speed(0, token, 0).sampling(lengths, len(seen.groups), len(seen.groups[0]))
-    return Speed(small, token, max(seen.seconds - explained, 0.2 * seen.seconds) / lengths.longest)
+    latency = max(seen.seconds - explained, 0.2 * seen.seconds) / lengths.longest
+    return Speed(small, token, latency, seen.seconds_to_mark)
 
 
 def _timed_update(policy: LoraPolicy, pairs: Sequence[Pair]) -> float:

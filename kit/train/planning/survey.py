@@ -13,7 +13,8 @@ from kit.model.policy import LoraPolicy
 from kit.progress import FractionalBar
 from kit.rollout import State, branch, samples_of
 from kit.rubric import Rubric
-from kit.types import Episode, Reply, Reward, Task, seed_of
+from kit.seeds import seed_of
+from kit.types import Episode, Reply, Reward, Task
 
 _PROMPTS, _REPLIES = 8, 4
 _NON_ANSWER = Reply("I'm sorry, but I don't know what to say to that.")
@@ -24,7 +25,8 @@ class Survey:
     """`right` counts the successes, and is None if success is unknown."""
 
     groups: Sequence[Sequence[Episode]]
-    seconds: float
+    seconds: float  # to sample them
+    seconds_to_mark: float  # for each
     right: int | None
     rewards_differ: bool  # within some group, which is all that GRPO can learn from
 
@@ -51,13 +53,6 @@ class Survey:
         known = [bool(info["valid"]) for info in infos if "valid" in info]
         return fmean(known) if known else None
 
-    def __str__(self) -> str:
-        length = fmean(len(reply.ids) for reply in self.replies)
-        facts = [f"{len(self.episodes)} samples of {length:.0f} tokens on average"]
-        facts += [] if self.right is None else [f"{self.right} right"]
-        facts += [] if self.valid is None else [f"{self.valid:.0%} in the task's format"]
-        return f"{', '.join(facts)}, {self.cut_off:.0%} cut off"
-
 
 def survey(policy: LoraPolicy, task: Task, rewards: Sequence[Reward], config: Config) -> Survey:
     """Sample small groups on training problems. It is never more work than one GRPO step."""
@@ -71,12 +66,13 @@ def survey(policy: LoraPolicy, task: Task, rewards: Sequence[Reward], config: Co
         groups = branch(policy, task, states, n, sampling, seed)
     seconds, episodes = time.monotonic() - began, [e for group in groups for e in group]
     if not rewards:
-        return Survey(groups, seconds, None, False)
+        return Survey(groups, seconds, 0.0, None, False)
     marks = Rubric(task, rewards).mark([samples_of(task, episode)[0] for episode in episodes])
+    to_mark = (time.monotonic() - began - seconds) / len(episodes)
     totals = [mark.total for mark in marks]
     differ = any(len(set(totals[i : i + n]) - {None}) > 1 for i in range(0, len(totals), n))
     known = [mark.success for mark in marks if mark.success is not None]
-    return Survey(groups, time.monotonic() - began, sum(known) if known else None, differ)
+    return Survey(groups, seconds, to_mark, sum(known) if known else None, differ)
 
 
 def rewards_want(task: Task, rewards: Sequence[Reward], shown: Sequence[Episode]) -> bool:

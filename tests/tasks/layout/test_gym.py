@@ -12,6 +12,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from kit.rollout import play, samples_of
+from kit.seeds import seed_of
 from kit.tasks.layout.edits import VERBS, candidates
 from kit.tasks.layout.env import REWARDS, LayoutEnv
 from kit.tasks.layout.generate import good_page
@@ -21,7 +22,7 @@ from kit.tasks.layout.page import REGIONS
 from kit.tasks.layout.search import greedy_edit, random_edit
 from kit.tasks.layout.task import LayoutTask
 from kit.tasks.layout.templates import FAMILIES
-from kit.types import KitError, Sampling, seed_of
+from kit.types import KitError, Sampling
 
 TASK = LayoutTask()
 CHANGING = [verb for verb in VERBS if verb != "finalize"]

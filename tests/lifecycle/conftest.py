@@ -1,0 +1,1 @@
+from tests.policies import architecture, policy  # noqa: F401
