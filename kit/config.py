@@ -112,7 +112,7 @@ class Config:
         0, "The most tokens in one backward pass; 0 suits it to the hardware.", free=True
     )
     gradient_checkpointing: bool = _setting(
-        False, "Recompute the activations of a reply that wouldn't fit in memory.", free=True
+        False, "Recompute activations, where larger batches then save time.", free=True
     )
     save_every: int = _setting(20, "Steps between checkpoints; 0 is never.", free=True)
     save_minutes: float = _setting(5.0, "Minutes between checkpoints; 0 is never.", free=True)

@@ -41,6 +41,7 @@ class Hardware:
     name: str
     memory_gb: float
     capability: tuple[int, int] | None = None
+    cpu_has_bf16: bool = False
     default_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"  # seen to learn
 
     @property
@@ -57,6 +58,8 @@ class Hardware:
     @property
     def precisions(self) -> tuple[Precision, ...]:
         """Every precision that the machine computes in at full speed, its usual one first."""
+        if self.cpu_has_bf16:
+            return "fp32", "bf16"
         usual_first: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
         return usual_first[usual_first.index(self.precision) :]
 
@@ -75,6 +78,11 @@ class Hardware:
             room = min(room, 3.25 * GIB)  # a CPU gains nothing from larger batches
         return min(max(int(room / token_bytes) // 256 * 256, 256), 32_768)
 
+    def cached_tokens(self, weight_bytes: int, token_bytes: int) -> int:
+        """Return how many tokens' keys and values sampling may hold. Training waits meanwhile."""
+        room = (self.memory_gb * GIB - weight_bytes) * 0.75
+        return max(int((room if self.gpu else min(room, 3.25 * GIB)) / token_bytes), 256)
+
     def __str__(self) -> str:
         return f"{self.name}, {self.memory_gb:.1f} GB, {self.precision}"
 
@@ -86,7 +94,8 @@ def detect(cpu: bool = False) -> Hardware:
         card = torch.cuda.get_device_properties(int(os.environ.get("LOCAL_RANK", 0)))
         return Hardware(card.name, round(card.total_memory / GIB, 1), (card.major, card.minor))
     name = f"CPU ({platform.machine()}, threads: {torch.get_num_threads()})"
-    return Hardware(name, round(psutil.virtual_memory().total / GIB, 1))
+    has_bf16 = torch.cpu._is_avx512_bf16_supported()  # as all with AMX do
+    return Hardware(name, round(psutil.virtual_memory().total / GIB, 1), cpu_has_bf16=has_bf16)
 
 
 def versions() -> dict[str, str]:

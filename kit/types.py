@@ -115,7 +115,8 @@ class Retry:
 class Sampling:
     """How a model draws replies. Temperature 0 takes the likeliest token.
 
-    As it works, the model calls `progress` with how many replies' worth it has just done.
+    As it works, the model calls `progress` with how many replies' worth it has just done. `limits`
+    may give each reply of a batch fewer tokens than `max_new_tokens`.
     """
 
     max_new_tokens: int = 64
@@ -125,6 +126,7 @@ class Sampling:
     min_p: float = 0.0
     progress: Callable[[float], object] | None = field(default=None, compare=False, repr=False)
     retry: Retry | None = None
+    limits: Sequence[int] = ()
 
 
 class Policy(Protocol):

@@ -1,10 +1,12 @@
 import sys
+import time
 import types
 
 import pytest
 
 import kit
 from kit import hardware
+from kit.bench import compare
 from kit.bench.deep import variants
 from kit.hardware import GIB, Hardware
 
@@ -38,6 +40,20 @@ def test_4_bits_are_used_only_where_memory_needs_them():
 def test_the_deep_check_never_asks_a_t4_for_bf16():
     assert variants(T4) == [("fp16", False), ("fp16", True)]
     assert variants(A100) == [("bf16", False), ("fp16", False), ("bf16", True)]
+
+
+def test_a_cpu_with_bf16_is_checked_and_timed_in_it_too():
+    machine = Hardware("CPU", 12.7, cpu_has_bf16=True)
+    assert machine.precision == "fp32" and ("bf16", False) in variants(machine)
+    assert compare.contenders(machine)["trl, bf16"]["precision"] == "bf16"
+    assert "trl, bf16" not in compare.contenders(CPU)
+
+
+def test_the_offline_benchmark_puts_the_cards_row_first_and_keeps_its_deadline():
+    works = compare.heats(T4, None, offline=True)
+    assert [model for model, _ in works] == ["random-0.5b", *["random-135m"] * 4]
+    rows = compare.race(T4, works, 1, deadline=time.monotonic() + 0.2)
+    assert compare.table(rows).count("no time left") == 20 and not compare.failed(rows)
 
 
 @pytest.mark.parametrize(("machine", "advised"), [(CPU, True), (T4, False)])

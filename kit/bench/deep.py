@@ -28,7 +28,7 @@ _MODELS = {"Llama": "random-small", "Qwen2": "random-small-qwen2"}
 
 def variants(hardware: Hardware) -> list[tuple[str, bool]]:
     """Return each precision that the hardware has, and 4 bits at its usual one."""
-    precisions = hardware.precisions[:-1] or hardware.precisions  # fp32 only on a CPU
+    precisions = hardware.precisions[: -1 if hardware.gpu else None]  # fp32 only on a CPU
     return [*((precision, False) for precision in precisions), (hardware.precision, True)]
 
 
@@ -49,7 +49,7 @@ def _checks(model: str, backend: str, precision: str, in_4bit: bool, folder: Pat
     _require(not policy.loaded.fallbacks, " ".join(policy.loaded.fallbacks))
     yield "ok"  # loading has compared sampling, scoring and a gradient with the plain path's
 
-    task = RandomWords(policy.tokenizer, Workload(2, 24, 4, 6))
+    task = RandomWords(policy.tokenizer, Workload.parse("2,24,4,6"))
     queries = [Query(messages_of(task.start(task.problem("train", 0, i))), i) for i in range(2)]
     replies = [reply for group in policy.sample(queries, 4, Sampling(6)) for reply in group]
     _require(len({reply.ids for reply in replies}) > 1, "every reply is the same")

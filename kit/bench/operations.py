@@ -5,6 +5,7 @@ The counts hardly depend on the device, so a CPU can take them.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,14 +40,24 @@ class _Reads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _counted(work: Callable[[], object]) -> torch.Tensor:
+    with _Reads() as reads, _Operations() as counted:  # type: ignore[no-untyped-call]
+        work()
+    return torch.tensor([counted.operations, counted.waits + reads.waits])
+
+
+def waits_in(work: Callable[[], object]) -> int:
+    return int(_counted(work)[1])
+
+
 def per_token(policy: LoraPolicy, requests: list[Request]) -> dict[str, float]:
     """Return what each further token adds to drawing replies that never stop early."""
 
     def count(tokens: int) -> torch.Tensor:
-        with _Reads() as reads, _Operations() as counted:  # type: ignore[no-untyped-call]
-            policy.engine.generate(requests, Sampling(tokens), ())
-        return torch.tensor([counted.operations, counted.waits + reads.waits])
+        return _counted(
+            lambda: policy.engine.generate(requests, Sampling(tokens), (), policy.budget)
+        )
 
-    policy.engine.generate(requests, Sampling(1), ())  # merges the adapter, which is done once
-    operations, waits = ((count(6) - count(2)) / 4).tolist()
+    count(1)  # merges the adapter, which is done once
+    operations, waits = ((count(33) - count(17)) / 16).tolist()
     return {"operations_per_token": operations, "waits_per_token": waits}

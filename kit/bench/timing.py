@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import resource
 import time
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -29,10 +30,28 @@ def _of_run(policy: LoraPolicy, config: Config, task: RandomWords) -> Any:
     from kit.train.stage_trainers import TaskTrainer
     from kit.train.teachers import Teachers
 
-    policy.renderer.stop = frozenset()  # every reply runs to the limit, as it does for the others
     experience, start = Experience(Rubric(task), config), adapter.snapshot(policy.model)
     rollout = Rollout(policy, config, experience, start)
     return TaskTrainer(rollout, Teachers([], policy, task), config.max_new_tokens)
+
+
+def _end_replies_at(lengths: list[int], policy: LoraPolicy) -> None:
+    """Have a step's replies end at these lengths and nowhere else, whoever draws them."""
+    draw, generate = policy.sampler.draw, policy.model.generate
+
+    def limited_draw(requests: Any, sampling: Any, _: Any, *rest: Any, **named: Any) -> Any:
+        return draw(requests, replace(sampling, limits=lengths), (), *rest, **named)
+
+    def limited_generate(input_ids: Any, **named: Any) -> Any:
+        ends = input_ids.new_tensor(lengths) + input_ids.shape[1] - 1
+
+        def end(so_far: Any, logits: Any) -> Any:
+            logits[:, policy.tokenizer.eos_token_id] = (ends == so_far.shape[1]) * 2e9 - 1e9
+            return logits
+
+        return generate(input_ids=input_ids, logits_processor=[end], **named)
+
+    policy.sampler.draw, policy.model.generate = limited_draw, limited_generate  # type: ignore[assignment,method-assign]
 
 
 def _trainer(kind: str, policy: LoraPolicy, config: Config, work: Workload) -> Any:
@@ -49,14 +68,11 @@ def _trainer(kind: str, policy: LoraPolicy, config: Config, work: Workload) -> A
     if kind == "script":  # with a group in each micro-batch
         args = script_arguments(policy, config, work.replies)
         dataset = Dataset.from_dict({"prompt": prompts})
-        trainer = GRPOTrainer(policy.model, noise, args, dataset, processing_class=policy.tokenizer)
-        trainer.eos_token_ids = []
-        return trainer
+        return GRPOTrainer(policy, noise, args, dataset)
     most = 1.5 * policy.budget.tokens if policy.loaded.hardware.gpu else _STOCK_TOKENS
     length = work.prompt_tokens + work.reply_tokens
     at_once = rows_that_fit(work.prompts * work.replies, length, most)
-    exact = {"min_new_tokens": work.reply_tokens}
-    return stock_trainer(policy, config, prompts, noise, at_once, generation_kwargs=exact)
+    return stock_trainer(policy, config, prompts, noise, at_once)
 
 
 def _now() -> float:
@@ -71,7 +87,7 @@ def _flops(policy: LoraPolicy) -> float:
     """Return this machine's best rate on a large product in the model's precision."""
     import torch
 
-    from kit.model.linear import linear
+    from kit.model.products import linear
 
     size = 8192 if policy.loaded.hardware.gpu else 1536
     like = policy.model.get_input_embeddings().weight
@@ -85,7 +101,7 @@ def _flops(policy: LoraPolicy) -> float:
 
 
 def time_steps(
-    kind: str, backend: str, model: str, scratch: str, work: list[int], steps: int
+    kind: str, backend: str, precision: str, model: str, scratch: str, work: list[int], steps: int
 ) -> dict[str, Any]:
     """Take one step to warm up, then `steps` timed ones."""
     choose(backend)
@@ -95,7 +111,8 @@ def time_steps(
     from kit.train.trl import scoring_on
 
     shape = Workload(*work)
-    policy = load_model(resolve(model, Path(scratch)), backend=backend, load_in_4bit=False)
+    model = resolve(model, Path(scratch))
+    policy = load_model(model, backend=backend, precision=precision, load_in_4bit=False)
     policy.tokenizer.chat_template = BARE_TEMPLATE
     config = Config(
         steps=steps + 1,
@@ -110,6 +127,7 @@ def time_steps(
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             ends.append(_now())
 
+    _end_replies_at(shape.lengths, policy)
     trainer = _trainer(kind, policy, config, shape)
     trainer.add_callback(Clock())
     with scoring_on(policy.engine.device):
@@ -125,6 +143,7 @@ def time_steps(
         counts = per_token(policy, [(p, seed) for p in prompts for seed in range(shape.replies)])
     return counts | {
         "engine": policy.engine.name if kind != "stock" else "its own",
+        "fallbacks": policy.loaded.fallbacks,
         "seconds": median(after - before for before, after in pairwise(ends)),
         "peak_gb": peak / 2**30,
         "reply_tokens": last["completions/mean_length"],

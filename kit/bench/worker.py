@@ -7,16 +7,28 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
+LATE = "there was no time left"
 
-def call(function: str, **arguments: Any) -> Any:
-    """Run "module:function" in a new process. A failure comes back as {"error": its last line}."""
+
+def call(function: str, deadline: float | None = None, /, **arguments: Any) -> Any:
+    """Run "module:function" in a new process. A failure comes back as {"error": its last line}.
+
+    The `deadline` is by `time.monotonic`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "answer.json"
         command = [sys.executable, "-m", __name__, function, json.dumps(arguments), str(answer)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        left = deadline and deadline - time.monotonic()
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, timeout=left, check=False
+            )
+        except subprocess.TimeoutExpired:
+            return {"error": LATE}
         if answer.exists():
             return json.loads(answer.read_text())
     lines = done.stderr.strip().splitlines()

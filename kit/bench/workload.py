@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,23 +16,28 @@ class Workload:
     prompt_tokens: int
     replies: int  # to each prompt
     reply_tokens: int
+    fewest_tokens: int  # in a reply
 
     @classmethod
     def parse(cls, text: str) -> Workload:
-        numbers = [int(part) if part.strip().isdecimal() else 0 for part in text.split(",")]
-        if len(numbers) != 4 or min(numbers) < 1 or numbers[2] < 2:
+        found = re.fullmatch(r"(\d+),(\d+),(\d+),(?:(\d+)-)?(\d+)", text.replace(" ", ""))
+        *numbers, fewest, most = map(int, found.groups(found[5])) if found else [0] * 5
+        if min(*numbers, fewest) < 1 or numbers[2] < 2 or fewest > most:
             raise KitError(
                 f"Can't read the work {text!r}. Give prompts, their tokens, replies to each (at "
-                "least 2) and their tokens, as in 2,200,16,8."
+                "least 2) and their tokens, as in 2,200,16,8 or 8,80,8,20-300."
             )
-        return cls(*numbers)
+        return cls(numbers[0], numbers[1], numbers[2], most, fewest)
 
     @property
-    def generated(self) -> int:
-        return self.prompts * self.replies * self.reply_tokens
+    def lengths(self) -> list[int]:
+        """Those of a step's replies, which are evenly spread and the same for every trainer."""
+        count, spread = self.prompts * self.replies, self.reply_tokens - self.fewest_tokens
+        lengths = [self.fewest_tokens + round(spread * i / (count - 1)) for i in range(count)]
+        return random.Random(0).sample(lengths, count)
 
     def floor_flops(self, config: Any) -> float:
-        """Count a forward and a backward pass over each prompt, and one more forward for replies.
+        """Count one forward and one backward pass over each prompt and each reply.
 
         The weights are frozen, so a backward pass costs as much as a forward one, but twice as
         much in attention. LoRA's own products are left out.
@@ -41,21 +47,23 @@ class Workload:
         queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
         weights = layers * hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size)
         in_prompts = self.prompts * self.prompt_tokens
-        in_replies = self.prompts * self.replies * (self.reply_tokens - 1)
-        products = 2 * weights * (2 * in_prompts + 3 * in_replies)
-        logits = 2 * hidden * config.vocab_size * 3 * (in_replies + self.prompts)
-        pairs = 3 * in_prompts * self.prompt_tokens / 2
-        pairs += 4 * in_replies * (self.prompt_tokens + self.reply_tokens / 2)
-        return float(products + logits + 4 * queries * layers * pairs)
+        in_replies = sum(length - 1 for length in self.lengths)
+        products = 4 * weights * (in_prompts + in_replies)
+        logits = 4 * hidden * config.vocab_size * (in_replies + self.prompts)
+        pairs = in_prompts * self.prompt_tokens / 2
+        pairs += sum((length - 1) * (self.prompt_tokens + length / 2) for length in self.lengths)
+        return float(products + logits + 12 * queries * layers * pairs)
 
     def __str__(self) -> str:
+        lengths = " to ".join(map(str, sorted({self.fewest_tokens, self.reply_tokens})))
         return (
             f"{self.prompts} prompts of {self.prompt_tokens} tokens, "
-            f"{self.replies} replies of {self.reply_tokens}"
+            f"{self.replies} replies of {lengths}"
         )
 
 
-STANDARD = (Workload(2, 200, 16, 8), Workload(2, 1000, 8, 32), Workload(2, 80, 8, 200))
+STANDARD = tuple(map(Workload.parse, ("2,200,16,8", "2,1000,8,32", "2,80,8,200", "8,80,8,20-300")))
+FOR_A_CARD = Workload.parse("32,80,16,80")
 
 
 def noise(completions: list[Any], **_: Any) -> list[float]:

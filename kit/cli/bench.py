@@ -11,7 +11,7 @@ from typer import Exit, Option
 
 from kit import hardware
 from kit.bench.learning.suite import SHARED, TASKS
-from kit.bench.workload import STANDARD, Workload
+from kit.bench.workload import Workload
 from kit.cli.options import Answer, Json, Prompt, given, progress_output
 from kit.cli.settings import with_settings
 from kit.types import KitError
@@ -25,7 +25,7 @@ def bench(
     ] = None,
     work: Annotated[
         list[str] | None,
-        Option(help="PROMPTS,TOKENS,REPLIES,TOKENS, in place of the standard three. Repeatable."),
+        Option(help="PROMPTS,TOKENS,REPLIES,TOKENS, in place of the standard ones. Repeatable."),
     ] = None,
     alone: Annotated[bool, Option(help="Time the kit without its rivals.")] = False,
     steps: Annotated[int, Option(min=1, help="Timed steps, after one to warm up.")] = 3,
@@ -71,15 +71,13 @@ def bench(
 def _speed(
     model: str | None, work: list[str] | None, steps: int, alone: bool
 ) -> tuple[dict[str, Any], str, bool]:
-    from kit.bench.compare import race, table
+    from kit.bench.compare import failed, heats, race, table
 
-    works = [Workload.parse(text) for text in work] if work else STANDARD
+    own = [(model or hardware.Hardware.default_model, Workload.parse(text)) for text in work or ()]
     found = hardware.detect()
-    model = model or found.default_model
-    rows = race(found, model, works, steps, alone)
-    report = {"model": model, "hardware": str(found), "versions": hardware.versions(), "rows": rows}
-    failed = any("error" in row["trainers"]["kit"] for row in rows)
-    return report, f"{model} on {found}\n{table(rows)}", failed
+    rows = race(found, own or heats(found, model), steps, alone)
+    report = {"hardware": str(found), "versions": hardware.versions(), "rows": rows}
+    return report, f"{found}\n{table(rows)}", failed(rows)
 
 
 def _learning(

@@ -38,6 +38,7 @@ def choose(backend: str | None) -> str:
     for name in _NOISE:
         logging.getLogger(name).addFilter(_matters)
     os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")  # its request can stall for minutes
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes fewer page faults
     if backend == "unsloth":
         unsloth()
     elif getattr(sys.modules.get("unsloth"), "DEVICE_TYPE", "cpu") != "cpu":

@@ -15,11 +15,11 @@ from kit.types import KitError
 T = TypeVar("T")
 
 
-def packed(sequences: Sequence[Tokens], budget: int, extra: int = 0) -> Iterator[range]:
-    """Cut sequences into runs whose trees fit the budget, with `extra` tokens for each one."""
+def packed(sequences: Sequence[Tokens], budget: int) -> Iterator[range]:
+    """Cut sequences into runs whose trees fit the budget."""
     start, tree = 0, Tree()
     for i, sequence in enumerate(sequences):
-        if len(tree.add([sequence])) + extra * (i + 1 - start) > budget and i > start:
+        if len(tree.add([sequence])) > budget and i > start:
             yield range(start, i)
             start, tree = i, Tree().add([sequence])
     if sequences:
@@ -35,12 +35,23 @@ def padded(sequences: Sequence[Tokens], budget: int, extra: int = 0) -> Iterator
 
 @dataclass
 class Budget:
-    """The most tokens in one backward pass."""
+    """The most tokens that fit in memory.
+
+    `tokens` go through one backward pass, or `checkpointed` do if its activations are recomputed.
+    While replies are drawn, `cached` tokens may have their keys and values kept.
+    """
 
     tokens: int
+    checkpointed: int
+    cached: int
 
-    def within(self, work: Callable[[], T]) -> T:
-        """Do work that sizes its batches by `tokens`, from its start again if memory runs out."""
+    @property
+    def grid(self) -> int:
+        """The part of `cached` for replies being drawn. The rest is for prompts being run."""
+        return self.cached * 3 // 4
+
+    def within(self, work: Callable[[], T], sampling: bool = False) -> T:
+        """Do work that sizes its batches by this, from its start again if memory runs out."""
         while True:
             try:
                 return work()
@@ -48,12 +59,16 @@ class Budget:
                 signs = ("out of memory", "can't allocate memory")
                 if isinstance(error, RuntimeError) and not any(s in str(error) for s in signs):
                     raise
-            if self.tokens <= 32:
+            if (self.cached if sampling else self.tokens) <= 32:
                 raise KitError(
                     "Memory ran out even for one reply at a time. Use a smaller model, "
-                    "load_in_4bit=True, gradient_checkpointing=True or fewer max_new_tokens."
+                    "load_in_4bit=True or fewer max_new_tokens."
                 )
-            self.tokens //= 2
-            print(f"Memory ran out, so batches are halved to {self.tokens} tokens.")
+            if sampling:
+                self.cached //= 2
+                print(f"Memory ran out, so sampling's cache is halved to {self.cached} tokens.")
+            else:
+                self.tokens, self.checkpointed = self.tokens // 2, self.checkpointed // 2
+                print(f"Memory ran out, so batches are halved to {self.tokens} tokens.")
             gc.collect()
             torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ import torch
 from kit.hardware import Hardware
 from kit.model import adapter, families, selftest
 from kit.model.batching import Budget
+from kit.model.decode import Capture, cuda_graph
 from kit.model.engine import Engine
 from kit.model.plain import PlainEngine
 from kit.model.policy import Loaded, LoraPolicy
@@ -41,6 +42,9 @@ def build_policy(model: Any, tokenizer: Any, loaded: Loaded) -> LoraPolicy:
         line = f"Using the plain, slower path: {engine}."
         engine = PlainEngine(model, dtype, tokenizer.pad_token_id)
         selftest.measure(prompt, engine, engine)  # it may overflow too
+    else:
+        line = engine.fallback
+    if line:
         print(line)
         loaded = replace(loaded, fallbacks=(*loaded.fallbacks, line))
     return LoraPolicy(model, renderer, loaded, engine, budget_for(model, engine, loaded.hardware))
@@ -58,27 +62,51 @@ def fast_engine(
         return obstacle
     quantized = not all(parameter.is_floating_point() for parameter in model.parameters())
     try:
-        engine = Engine(model, dtype, merge=not quantized and hardware.can_spare(_copies(model)))
+        engine = Engine(model, dtype, merge=not quantized and can_merge(model, dtype, hardware))
         gaps = selftest.measure(encode, engine, PlainEngine(model, dtype, pad=0))
     except Exception as error:  # whatever broke, the plain path may not depend on it
         return f"the fast path failed on this model ({type(error).__name__}: {error})"
-    exact = dtype == torch.float32 and not quantized
-    exact &= torch.get_float32_matmul_precision() == "highest"
-    return gaps.beyond(selftest.EXACT if exact else selftest.ROUGH) or engine
+    engine.is_exact = dtype == torch.float32 and not quantized
+    engine.is_exact &= torch.get_float32_matmul_precision() == "highest"
+    if fault := gaps.beyond(selftest.EXACT if engine.is_exact else selftest.ROUGH):
+        return fault
+    if engine.device.type == "cuda":
+        capture_steps(engine, encode, cuda_graph)
+    return engine
+
+
+def capture_steps(engine: Engine, encode: selftest.Encode, capture: Capture) -> None:
+    """Have the engine replay its decoding step, if a replay draws what the step does."""
+    if fault := selftest.replay_fault(encode, engine, capture):
+        engine.fallback = f"Sampling without CUDA graphs, which is slower: {fault}."
+    else:
+        engine.pace = replace(engine.pace, capture=capture)
 
 
 def budget_for(model: Any, engine: Engine | PlainEngine, hardware: Hardware) -> Budget:
-    """Size a backward pass by an estimate of what it holds for each token."""
+    """Size batches by an estimate of the bytes that each token takes."""
     config, merge = model.config.get_text_config(), isinstance(engine, Engine) and engine.merge
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     if engine.dtype != torch.float32:  # half precision, beside the fp32 copies that norms keep
         in_layer = 3 * (8 * config.hidden_size + 4 * inner)
     else:
         in_layer = 4 * ((5 if merge else 8) * config.hidden_size + (3 if merge else 4) * inner)
-    weight_bytes = model.get_memory_footprint() + _copies(model) * merge
-    return Budget(hardware.batch_tokens(weight_bytes, config.num_hidden_layers * in_layer))
+    layers, half = config.num_hidden_layers, engine.dtype != torch.float32
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    cached = layers * 2 * kv_heads * families.head_size(config) * (2 if half else 4)
+    # Recomputing keeps each layer's input, keys and values, and the activations of one or two.
+    recomputed = layers * 4 * config.hidden_size + cached + 2 * in_layer
+    # The adapter has a gradient, and Adam two moments, and the engine keeps a copy.
+    adapter_bytes = 16 * sum(p.numel() for p in adapter.parameters(model).values())
+    held = model.get_memory_footprint() + _copies(model, engine.dtype) * merge + adapter_bytes
+    tokens = (hardware.batch_tokens(held, size) for size in (layers * in_layer, recomputed))
+    return Budget(next(tokens), next(tokens), hardware.cached_tokens(held, cached))
 
 
-def _copies(model: Any) -> int:
-    """Merging keeps an fp32 copy of the layers' weights, and on some CPUs a packed one too."""
-    return 8 * int(model.num_parameters(exclude_embeddings=True))
+def can_merge(model: Any, dtype: torch.dtype, hardware: Hardware) -> bool:
+    return hardware.can_spare(_copies(model, dtype))
+
+
+def _copies(model: Any, dtype: torch.dtype) -> int:
+    """Merging keeps a copy of the layers' weights, and in fp32 on a CPU a packed one too."""
+    return (8 if dtype == torch.float32 else 2) * int(model.num_parameters(exclude_embeddings=True))

@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from kit.model import families
-from kit.model.linear import Merged, Projection, prepared
+from kit.model.linear import Merged, Projection, merged
+from kit.model.products import compact, prepared
 
 # Takes a layer's number, [tokens, heads of q, k and v, head size] and the layer's window.
 Attention = Callable[[int, Tensor, int | None], Tensor]
@@ -50,8 +51,17 @@ class Layer:
 
     def merged(self) -> Layer:
         parts = ("qkv", "out", "gate_up", "down")
-        merged: dict[str, Any] = {name: Merged(getattr(self, name)) for name in parts}
-        return replace(self, **merged)
+        whole: dict[str, Any] = {name: merged(getattr(self, name)) for name in parts}
+        return replace(self, **whole)
+
+
+def _length(x: Tensor, epsilon: Tensor) -> Tensor:
+    return torch.hypot(torch.linalg.vector_norm(x, dim=-1, keepdim=True), epsilon)
+
+
+def _gated(gate_up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return activation(gate).mul_(up)
 
 
 class _Normalize(torch.autograd.Function):
@@ -59,7 +69,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, epsilon: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(epsilon)
+        length = _length(x, epsilon)
         y: Tensor = x / length
         ctx.save_for_backward(y, length)
         return y
@@ -77,8 +87,8 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.save_for_backward(gate_up)
-        ctx.activation, (gate, up) = activation, gate_up.chunk(2, dim=1)
-        return activation(gate).mul_(up)
+        ctx.activation = activation
+        return _gated(gate_up, activation)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
@@ -100,9 +110,11 @@ class Decoder:
         self.embedding = base.get_input_embeddings()  # Gemma's also scales what it looks up
         self.head: Tensor = base.get_output_embeddings().weight.detach().to(dtype)
         self.device = self.head.device
-        self._apply_head = prepared(self.head)
+        self._apply_head = prepared(self.head, compact(self.head))
         self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
-        self.activation = ACT2FN[getattr(config, "hidden_activation", None) or config.hidden_act]
+        self.activation = ACT2FN[
+            getattr(config, "hidden_activation", None) or config.hidden_act
+        ].forward
 
         size, kinds = families.head_size(config), families.layer_types(config)
         self.shape = Shape(len(kinds), config.num_attention_heads, config.num_key_value_heads, size)
@@ -153,7 +165,7 @@ class Decoder:
             return x + self._normalize(project(projection, inputs, None).float()) * gain
 
         size, (cos, sin) = self.shape.head_size, rotation
-        qkv = project(layer.qkv, self._normalize(x), None).view(len(x), -1, size)
+        qkv = project(layer.qkv, self._normalize(x), None).view(x.shape[0], -1, size)
         if layer.qk_gain is not None:
             qk, v = qkv.float().tensor_split([len(layer.qk_gain)], dim=1)
             qkv = torch.cat([self._normalize(qk) * layer.qk_gain, v], dim=1)
@@ -162,7 +174,8 @@ class Decoder:
         x = add(layer.out, attention(number, qkv, window), layer.out_gain)
 
         gate_up = project(layer.gate_up, self._normalize(x), None)
-        return add(layer.down, _Gate.apply(gate_up, self.activation), layer.down_gain)
+        gate = _Gate.apply if gate_up.requires_grad else _gated
+        return add(layer.down, gate(gate_up, self.activation), layer.down_gain)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.cap(self._apply_head(hidden.to(self.dtype), None).float())
@@ -171,7 +184,8 @@ class Decoder:
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
     def _normalize(self, x: Tensor) -> Tensor:
-        y: Tensor = _Normalize.apply(x, self._epsilons[x.shape[-1]])
+        epsilon = self._epsilons[x.shape[-1]]
+        y: Tensor = _Normalize.apply(x, epsilon) if x.requires_grad else x / _length(x, epsilon)
         return y
 
     def _gain(self, norm: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,10 @@ from torch import Tensor
 from kit.model import adapter, batching, score
 from kit.model.activations import ActivationCache
 from kit.model.attention import TreeAttention
+from kit.model.decode import Decoding, Grid, Pace
 from kit.model.decoder import Decoder, Layer, Project, apply
-from kit.model.sample import Completion, Request, decode
+from kit.model.kv_cache import KVCache
+from kit.model.sample import Completion, Replies, Request
 from kit.model.tree import Pair, Prefix, Tokens, Tree, inputs_of
 from kit.types import Sampling
 
@@ -39,50 +41,110 @@ class Work:
         return Work(self.weights, Prefix(prompts.tree, prompts.hidden.detach(), cache), None)
 
 
+class _Rows:
+    """The fast path's side of decoding. `run` gives a tree that has some prompts in it."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        grid: Grid,
+        run: Callable[[Sequence[Tokens]], Iterator[tuple[range, Prefix]]],
+        project: Project,
+    ) -> None:
+        self.decoder, self.run, self.project = engine.decoder, run, project
+        self.layers = engine.layers(engine.merge)
+        self.cache = KVCache(engine.decoder.shape, grid, engine.dtype, engine.device)
+        self.arrange, self.logits = self.cache.arrange, engine.decoder.logits
+
+    def admit(self, prompts: Mapping[int, Tokens]) -> Tensor:
+        slots, sequences, hidden = [*prompts], [*prompts.values()], []
+        for some, prefix in self.run(sequences):
+            paths = [prefix.tree.paths[sequences[i]] for i in some]
+            self.cache.admit(slots[some.start : some.stop], paths, prefix.cache)
+            hidden.append(prefix.hidden[[path[-1] for path in paths]])
+        return torch.cat(hidden)
+
+    def forward(self, replies: Replies, rows: int, length: int) -> Tensor:
+        positions = self.cache.begin(replies, rows, length)
+        tokens = replies.last.index_select(0, replies.cell_of_row[:rows])
+        return self.decoder.forward(self.layers, tokens, positions, self.cache, self.project)
+
+
 class Engine:
-    """With `merge`, LoRA is merged into an fp32 copy of the weights each time that it changes.
+    """With `merge`, LoRA is merged into a copy of the weights each time that it changes.
 
     Decoding then takes one product for each projection, and so does training in fp32.
     """
 
     name = "fast path"
+    is_exact = False  # whether sampling's numbers are scoring's. The self-test finds out.
+    fallback = ""  # what it had to give up
 
     def __init__(self, model: Any, dtype: torch.dtype, merge: bool) -> None:
         self.decoder, self.merge = Decoder(model, dtype), merge
         self.model, self.dtype, self.device = model, dtype, self.decoder.device
+        self.pace = Pace(1 if self.device.type == "cpu" else 8)
         self._unmerged = self.decoder.layers(adapter.NAME)
         self._trains_merged = merge and dtype == torch.float32
         self._parameters = list(adapter.parameters(model).values())
         self._weights = torch.empty(0, device=self.decoder.device)
         self._merged: list[Layer] = []
 
-    def batches(self, sequences: Sequence[Tokens], budget: int, extra: int = 0) -> Iterator[range]:
-        return batching.packed(sequences, budget, extra)
+    def batches(self, sequences: Sequence[Tokens], budget: int) -> Iterator[range]:
+        return batching.packed(sequences, budget)
 
     def generate(
         self,
         requests: Sequence[Request],
         sampling: Sampling,
         stop: Collection[int],
+        budget: batching.Budget,
         earlier: Work | None = None,
-        graph_tokens: int = 0,
-    ) -> tuple[list[Completion], Work]:
+        keep_graph: bool = False,
+    ) -> tuple[list[Completion], Work | None]:
         """Draw a reply for each request. Prompts may extend those of `earlier` work.
 
-        If the prompts fit in `graph_tokens`, their autograd graph is kept for the update. If the
-        replies fit too, so are their activations.
+        With `keep_graph`, the prompts' autograd graph is kept for the update if there is room. If
+        there is room for the replies too, so are their activations.
         """
-        weights = self._refresh()
+        weights, limit = self._refresh(), sampling.max_new_tokens
+        # Prompts that are being run take about twice their keys and values, beside the grid's.
+        at_once, room = budget.cached // 8, budget.grid
+        grid = Grid.of(requests, limit, room)
         past = earlier.prompts if earlier and earlier.weights is weights else None
         tree = (past.tree.copy() if past else Tree()).add(prompt for prompt, _ in requests)
-        with torch.set_grad_enabled(len(tree) < graph_tokens):
-            prompts = self._run(tree, past)
-        most = len(requests) * sampling.max_new_tokens
-        fits = len(tree) + most <= graph_tokens
-        replies = ActivationCache(most) if fits and self._trains_merged else None
-        layers = self._layers(self.merge)
-        completions = decode(self.decoder, layers, prompts, requests, sampling, stop, replies)
-        return completions, Work(weights, prompts, replies)
+        work = None
+        if grid.slots == len(grid.groups) and len(tree) <= at_once:
+            share = len(tree) / budget.tokens  # of a backward pass, which may take half of memory
+            keep_graph &= not earlier and share < 1 and grid.tokens <= room * (1 - 0.8 * share)
+            with torch.set_grad_enabled(keep_graph):
+                prompts = self._run(tree, past)
+            keeps_all = keep_graph and len(tree) + len(requests) * limit <= budget.tokens
+            keeps_all &= self._trains_merged and self.pace.tokens == 1
+            work = Work(
+                weights, prompts, ActivationCache(len(requests) * limit) if keeps_all else None
+            )
+        else:
+            with torch.no_grad():
+                start = Tree().add([requests[0][0][: grid.common]])
+                past = self._run(start, None) if grid.common else None
+
+        def run(sequences: Sequence[Tokens]) -> Iterator[tuple[range, Prefix]]:
+            if work:
+                yield range(len(sequences)), work.prompts
+                return
+            for some in batching.packed(sequences, grid.common + at_once):
+                more = (past.tree.copy() if past else Tree()).add(sequences[i] for i in some)
+                yield some, self._run(more, past)
+
+        kept = work.replies if work else None
+        rows = _Rows(self, grid, run, kept.record if kept else apply)
+        decoding = Decoding(rows, requests, grid, sampling, stop, self.device, self.pace)
+        completions = decoding.run()
+        if kept:
+            pairs = ((p, c.ids) for (p, _), c in zip(requests, completions, strict=True))
+            kept.rows = dict(zip(pairs, decoding.trails, strict=True))
+        return completions, work
 
     def scores(
         self,
@@ -114,7 +176,7 @@ class Engine:
         attention = TreeAttention(tree, start, past.cache if past else (), self.decoder)
         tokens = torch.tensor(tree.tokens[start:], device=device)
         positions = torch.tensor(tree.positions[start:], device=device)
-        layers = self._layers(self._trains_merged)
+        layers = self.layers(self._trains_merged)
         hidden = self.decoder.forward(layers, tokens, positions, attention, project, checkpointing)
         hidden = torch.cat([past.hidden, hidden]) if past else hidden
         return Prefix(tree, hidden, list(attention.cache.values()))
@@ -127,7 +189,7 @@ class Engine:
             self._weights, self._merged = weights, []
         return self._weights
 
-    def _layers(self, merged: bool) -> list[Layer]:
+    def layers(self, merged: bool) -> list[Layer]:
         if (active := adapter.active(self.model)) != adapter.NAME:
             return self.decoder.layers(active)
         if merged and not self._merged:

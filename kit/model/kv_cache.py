@@ -1,112 +1,119 @@
-"""Attention while decoding: one cache for each prompt, and one for each reply's own tokens."""
+"""Attention while decoding. What is shared is kept once: all prompts' start, and each prompt."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from kit.model.decode import Grid
 from kit.model.decoder import Shape
-
-
-@dataclass(frozen=True)
-class _Visible:
-    """What this step's tokens may attend to, in the layers that have one window."""
-
-    prompt_mask: Tensor
-    keys: Sequence[Tensor]  # by layer
-    values: Sequence[Tensor]
+from kit.model.sample import Replies
 
 
 class KVCache:
-    """Attention for one new token of each reply.
+    """Attention for one new token of each row, as `Replies` lays rows out.
 
-    Replies lie in a grid of [prompts, replies to each], and a slot is a place in that grid.
-    Replies that agree so far are one row for the model, so several slots may share a row.
-
-    On a GPU, decoding is bound by the number of operations. So buffers and their views are made
-    here once, and not in each layer. All is in fp32, as some models' scores overflow fp16.
+    A row's queries are in lines, one for each head of keys. To meet a prompt's keys, the lines are
+    put in the grid's order, where those of a whole slot make one matrix.
     """
 
-    def __init__(
-        self,
-        shape: Shape,
-        prefilled: Sequence[Tensor],
-        paths: Sequence[list[int]],
-        width: int,
-        limit: int,
-    ) -> None:
-        """`prefilled` has each layer's keys and values by node, and `paths` each prompt's nodes."""
-        heads, kv_heads, size = shape.heads, shape.kv_heads, shape.head_size
-        device, slots, group = prefilled[0].device, len(paths) * width, heads // kv_heads
-        self.all_heads = heads + 2 * kv_heads
-
-        nodes = pad_sequence([torch.tensor(path) for path in paths], batch_first=True).to(device)
-        length, by_prompt, by_slot = nodes.shape[1], kv_heads * len(paths), kv_heads * slots
-        prompts = [
-            layer.index_select(1, nodes.flatten()).float().view(2, by_prompt, length, size)
-            for layer in prefilled
-        ]
-        self.prompt_keys = [keys.mT for keys, _ in prompts]
-        self.prompt_values = [values for _, values in prompts]
-        ages = torch.tensor([len(path) for path in paths])[:, None] - torch.arange(length)
-        self.ages = ages.repeat(kv_heads, 1)[:, None].to(device)  # at the first step; 0: padding
+    def __init__(self, shape: Shape, grid: Grid, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.grid, self.dtype, self.device = shape, grid, dtype, device
+        heads, size, cells = shape.kv_heads, shape.head_size, grid.slots * grid.width
 
         def buffer(*sizes: int) -> Tensor:
-            return torch.empty(sizes, device=device)
+            return torch.empty(shape.layers, 2, *sizes, size, dtype=dtype, device=device)
 
-        self.replies = buffer(shape.layers, 2, by_slot, limit, size)
-        # Queries and outputs are [kv heads, slots, heads for each, size]. Viewed by prompt, the
-        # queries of a whole group are one matrix.
-        self.inputs = buffer(slots * self.all_heads, size)
-        queries, new = self.inputs.tensor_split([slots * heads])
-        self.new = new.view(2, by_slot, size)
-        self.queries = queries.view(by_prompt, -1, size), queries.view(by_slot, group, size)
-        self.output = buffer(slots * heads, size)
-        self.outputs = self.output.view(by_prompt, -1, size), self.output.view(by_slot, -1, size)
-        scores = buffer(by_prompt, width * group, length)
-        self.scores = scores, scores.view(by_slot, group, length)
+        self.common = buffer(heads, grid.common)
+        self.prompts = buffer(heads, grid.slots, grid.longest)
+        self.own = buffer(cells, heads, grid.limit)
+        self._own_lines = self.own.view(shape.layers, -1, size).unbind()
+        self._cleared = 0  # how much of `own` is finite. Even a hidden NaN would spread.
+        self._prompt_lengths = torch.zeros(grid.slots, dtype=torch.long, device=device)
+        self._heads = torch.arange(heads, device=device)
+        self._shared = [
+            [(keys.mT, values) for keys, values in part.unbind()]
+            for part in (self.common, self.prompts.flatten(2, 3))
+            if part.shape[3]
+        ]
 
-        # Which slot and which of its row's heads each line of `inputs` comes from, and the reverse.
-        grid = torch.arange(slots * self.all_heads).view(slots, -1)
-        of_queries = grid[:, :heads].view(slots, kv_heads, group).transpose(0, 1)
-        sources = torch.cat([of_queries.flatten(), grid[:, heads:].T.flatten()]).to(device)
-        self.source_slot, self.source_head = sources // self.all_heads, sources % self.all_heads
-        lines = torch.arange(slots * heads).view(kv_heads, slots, group).transpose(0, 1)
-        self.lines_of_slot = lines.reshape(slots, heads).to(device)
-        self.step = -1
+    def admit(
+        self, slots: Sequence[int], paths: Sequence[list[int]], cache: Sequence[Tensor]
+    ) -> None:
+        """Fill slots from a tree that has been run, in which `paths` are their prompts' nodes."""
+        common, at = self.grid.common, torch.tensor(slots).to(self.device)
+        rests = [torch.tensor(path[common:]) for path in paths]
+        nodes = pad_sequence([*rests, torch.zeros(self.grid.longest).long()], batch_first=True)[:-1]
+        first, nodes = torch.tensor(paths[0][:common]).long().to(self.device), nodes.to(self.device)
+        self._prompt_lengths.index_copy_(0, at, torch.tensor([*map(len, rests)]).to(self.device))
+        for start, prompts, layer in zip(self.common, self.prompts, cache, strict=True):
+            start.flatten(0, 1).copy_(layer.index_select(1, first))
+            found = layer.index_select(1, nodes.flatten()).unflatten(1, nodes.shape)
+            prompts.flatten(0, 1).index_copy_(1, at, found)
 
-    def advance(self, row_of_slot: Tensor, slot_of_row: Tensor) -> None:
-        """Begin the next token, given each slot's row and one slot of each row."""
-        self.step += 1
-        rows = row_of_slot.index_select(0, self.source_slot)
-        self.gather = self.source_head.add(rows, alpha=self.all_heads)
-        self.scatter = self.lines_of_slot.index_select(0, slot_of_row).view(-1)
-        self.newest = self.replies.select(3, self.step).unbind()
-        self.visible: dict[int | None, _Visible] = {}
+    def arrange(self, parents: Sequence[int], length: int) -> None:
+        if moves := [(row, p) for row, p in enumerate(parents) if 0 <= p != row]:
+            to, source = torch.tensor(moves).T.to(self.device)
+            for layer in self.own[..., : self._cleared, :]:
+                layer.index_copy_(1, to, layer.index_select(1, source))
+        if length > self._cleared:
+            self.own[..., self._cleared : length, :].zero_()
+            self._cleared = length
+
+    def begin(self, replies: Replies, rows: int, length: int) -> Tensor:
+        """Begin a token, and return each row's position."""
+        grid, heads, cells = self.grid, self.shape.kv_heads, len(replies.alive)
+        cell = replies.cell_of_row[:rows]
+        newest = replies.lengths.index_select(0, cell)[:, None] - 1
+        prompt = self._prompt_lengths.index_select(0, cell // grid.width)[:, None]
+        self._to_grid = (replies.row_of_cell * heads + self._heads[:, None]).flatten()
+        self._to_rows = (cell[:, None] + self._heads * cells).flatten()
+        # The new keys and values go to lines of `own`, in the order [rows, keys or values, heads].
+        lines = torch.arange(rows, device=self.device)[:, None] * heads + self._heads
+        self._lines = (torch.cat([lines, lines + cells * heads], 1) * grid.limit + newest).flatten()
+        keys, values = self.own[:, :, :rows, :, :length].flatten(2, 3).unbind(1)
+        self._keys, self._values = keys.mT.unbind(), values.unbind()
+
+        # How long ago each key came, in the order common, prompt, own. Below 0, there is none.
+        position = grid.common + prompt + newest
+        shared = torch.arange(grid.common + grid.longest, device=self.device)
+        before = torch.where(shared < grid.common + prompt, position - shared, -1)
+        self._ages = torch.cat([before, newest - torch.arange(length, device=self.device)], 1)
+        self._masks: dict[int | None, Tensor] = {}
+        return torch.flatten(position)
 
     def __call__(self, layer: int, qkv: Tensor, window: int | None) -> Tensor:
-        if window not in self.visible:
-            self.visible[window] = self._visible(window or 2**31)
-        visible = self.visible[window]
-        torch.index_select(qkv.flatten(0, 1), 0, self.gather, out=self.inputs)
-        self.newest[layer].copy_(self.new)
+        shape, rows, size = self.shape, qkv.shape[0], self.shape.head_size
+        if window not in self._masks:
+            visible = (self._ages >= 0) & (self._ages < (window or 2**31))
+            mask = torch.where(visible, 0.0, -torch.inf).repeat(1, shape.kv_heads)
+            self._masks[window] = mask.view(rows * shape.kv_heads, 1, -1)
+        queries, new = qkv.to(self.dtype).split_with_sizes([shape.heads, 2 * shape.kv_heads], 1)
+        self._own_lines[layer].index_copy_(0, self._lines, new.reshape(-1, size))
+        keys, values = self._keys[layer], self._values[layer]
+        queries = queries.reshape(values.shape[0], -1, size)
+        in_grid, shared = queries.index_select(0, self._to_grid), [s[layer] for s in self._shared]
+        lines = in_grid.shape[:2]
 
-        keys = self.prompt_keys[layer]
-        torch.baddbmm(visible.prompt_mask, self.queries[0], keys, out=self.scores[0])
-        own = torch.bmm(self.queries[1], visible.keys[layer])
-        weights = torch.cat([self.scores[1], own], dim=2).softmax(-1)
-        on_prompt, on_own = weights.split([keys.shape[2], own.shape[2]], dim=2)
-        torch.bmm(on_own, visible.values[layer], out=self.outputs[1])
-        self.outputs[0].baddbmm_(on_prompt.view_as(self.scores[0]), self.prompt_values[layer])
-        return self.output.index_select(0, self.scatter).view(len(qkv), -1)
+        def by_row(part: Tensor) -> Tensor:
+            return part.view(*lines, -1).index_select(0, self._to_rows)
 
-    def _visible(self, window: int) -> _Visible:
-        hidden = (self.ages <= 0) | (self.ages >= window - self.step)
-        keys, values = self.replies[:, :, :, max(self.step + 1 - window, 0) : self.step + 1].unbind(
-            1
-        )
-        return _Visible(torch.where(hidden, -torch.inf, 0.0), keys.mT.unbind(), values.unbind())
+        parts = [by_row(_scores(in_grid.view(k.shape[0], -1, size), k)) for k, _ in shared]
+        parts.append(_scores(queries, keys))
+        weights = torch.cat(parts, 2).add_(self._masks[window]).softmax(-1).to(self.dtype)
+        *on_shared, on_own = weights.split_with_sizes([part.shape[2] for part in parts], 2)
+        output = torch.bmm(on_own, values)
+        for some, (_, v) in zip(on_shared, shared, strict=True):
+            some = some.index_select(0, self._to_grid).view(v.shape[0], -1, v.shape[1])
+            output += by_row(torch.bmm(some, v))
+        return output.view(rows, -1)
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """Some models' scores are too large for half precision, so a card gives them in fp32."""
+    if queries.is_cuda and queries.dtype != torch.float32:
+        return torch.bmm(queries, keys, out_dtype=torch.float32)
+    return torch.bmm(queries, keys).float()

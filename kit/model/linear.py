@@ -8,40 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-# torch's `@` calls MKL, which on an AMD CPU leaves AVX-512 unused, and which repacks the weights in
-# each call. oneDNN, which is also in torch, does neither.
-_ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
-
-
-def uses_onednn(x: Tensor) -> bool:
-    return _ONEDNN and x.is_cpu and x.dtype == torch.float32
-
-
-def linear(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
-    """Return x @ weight.T + plus, where `plus` is a bias or a whole matrix. It has no gradient."""
-    if not uses_onednn(x):
-        return functional.linear(x, weight, plus)
-    product = torch.ops.mkldnn._linear_pointwise
-    if plus is None or plus.ndim == 1:
-        y: Tensor = product(x, weight, plus, "none", [], "")
-    else:
-        y = product.binary(x, plus, weight, None, "add")
-    return y
-
-
-def prepared(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
-    """Return `linear` for a weight that is used many times, as a single operation."""
-    if uses_onednn(weight):
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        return lambda x, plus: linear(x, packed, plus)
-    columns = weight.T
-    return lambda x, plus: x.mm(columns) if plus is None else torch.addmm(plus, x, columns)
+from kit.model.products import Product, compact, linear, prepared
 
 
 def _lora(layer: Any, adapter: str | None) -> tuple[Tensor, Tensor, float]:
@@ -84,12 +58,39 @@ class Projection:
         y = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
         return y if residual is None else residual + y
 
+    def frozen(self) -> tuple[Tensor, Tensor | None]:
+        """Return a copy of the frozen layers as one matrix in fp32, and their bias."""
+        bases = [_frozen(layer) for layer in self.layers]
+        bias = None if bases[0].bias is None else torch.cat([b.bias for b in bases]).float()
+        return torch.cat([base.weight for base in bases]).float(), bias
+
+    @cached_property
+    def compact(self) -> Product | None:
+        return compact(self.frozen()[0])
+
+
+def merged(projection: Projection) -> Callable[[Tensor, Tensor | None], Tensor]:
+    return Merged(projection) if projection.dtype == torch.float32 else _for_sampling(projection)
+
+
+@torch.no_grad()
+def _for_sampling(projection: Projection) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """Merge in half precision. That rounds small updates away, which the update corrects for."""
+    (weight, bias), gain, dtype = projection.frozen(), projection.gain, projection.dtype
+    loras = [_lora(layer, projection.adapter) for layer in projection.layers]
+    for rows, (a, b, scale) in zip(weight.split([len(b) for _, b, _ in loras]), loras, strict=True):
+        rows.addmm_(b, a, alpha=scale)
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+
+    def project(x: Tensor, residual: Tensor | None) -> Tensor:
+        y = functional.linear((x if gain is None else x * gain).to(dtype), weight, bias)
+        return y if residual is None else residual + y
+
+    return project
+
 
 class Merged:
-    """A projection as one fp32 matrix, with the adapter's present weights merged into it.
-
-    In half precision a merge would round small updates away.
-    """
+    """A projection as one fp32 matrix, with the adapter's present weights merged into it."""
 
     @torch.no_grad()
     def __init__(self, projection: Projection) -> None:
@@ -101,13 +102,16 @@ class Merged:
         self.scale = torch.cat(rows) * (1 if self.gain is None else self.gain)
         self.a = torch.cat(self.a_parts) * self.scale
         self.b = torch.block_diag(*self.b_parts)
-        frozen = torch.cat([_frozen(layer).weight for layer in projection.layers]).float()
-        self.weight = (frozen if self.gain is None else frozen.mul_(self.gain)).addmm_(
-            self.b, self.a
-        )
-        self._linear = prepared(self.weight)
-        biases = [_frozen(layer).bias for layer in projection.layers]
-        self.bias = None if biases[0] is None else torch.cat(biases).float()
+        frozen, self.bias = projection.frozen()
+        frozen = frozen if self.gain is None else frozen.mul_(self.gain)
+        self.weight = frozen.addmm_(self.b, self.a)
+        base, gain, a, b = projection.compact, self.gain, self.a.T, self.b.T
+
+        def unmerged(x: Tensor) -> Tensor:
+            assert base
+            return base(x if gain is None else x * gain).addmm_(x.mm(a), b)
+
+        self._linear = prepared(self.weight, base and unmerged)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, known: Tensor | None = None

@@ -48,18 +48,32 @@ class PlainEngine:
     """It has `Engine`'s methods, and ignores their arguments for reusing work."""
 
     name = "plain path"
+    is_exact = False  # `generate` may bend the distribution by the model's own defaults
 
     def __init__(self, model: Any, dtype: torch.dtype, pad: int) -> None:
         self.model, self.dtype, self.pad = model, dtype, pad
         self.device = model.get_input_embeddings().weight.device
 
-    def batches(self, sequences: Sequence[Tokens], budget: int, extra: int = 0) -> Iterator[range]:
-        return batching.padded(sequences, budget, extra)
+    def batches(self, sequences: Sequence[Tokens], budget: int) -> Iterator[range]:
+        return batching.padded(sequences, budget)
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        stop: Collection[int],
+        budget: batching.Budget,
+        *_: object,
+    ) -> tuple[list[Completion], None]:
+        prompts = [prompt for prompt, _ in requests]
+        batches = batching.padded(prompts, budget.cached // 4, sampling.max_new_tokens)
+        parts = (requests[batch.start : batch.stop] for batch in batches)
+        return [one for part in parts for one in self._generate(part, sampling, stop)], None
 
     @torch.no_grad()
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, stop: Collection[int], *_: object
-    ) -> tuple[list[Completion], None]:
+    def _generate(
+        self, requests: Sequence[Request], sampling: Sampling, stop: Collection[int]
+    ) -> list[Completion]:
         rows = [torch.tensor(prompt, device=self.device) for prompt, _ in requests]
         ids = pad_sequence(rows, batch_first=True, padding_value=self.pad, padding_side="left")
         mask = pad_sequence([torch.ones_like(row) for row in rows], True, padding_side="left")
@@ -98,7 +112,7 @@ class PlainEngine:
         ):
             end = next((i + 1 for i, token in enumerate(reply) if token in stop), len(reply))
             completions.append(Completion(tuple(reply[:end]), log_probs[:end], entropies[:end]))
-        return completions, None
+        return completions
 
     def scores(
         self,

@@ -1,21 +1,18 @@
-"""Drawing replies token by token, after their prompts have been run."""
+"""Replies that are being drawn, kept on the device so that drawing a token never waits for it."""
 
 from __future__ import annotations
 
 import math
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from kit.model.activations import ActivationCache
-from kit.model.decoder import Decoder, Layer, apply
-from kit.model.kv_cache import KVCache
-from kit.model.tree import Prefix, Tokens
-from kit.model.untried import Begun, untried
+from kit.model.tree import Tokens
+from kit.model.untried import Start, untried
 from kit.types import KitError, Sampling
 
 Request = tuple[Tokens, int]  # a prompt, and the seed of one reply to it
@@ -32,111 +29,125 @@ class Completion:
     entropies: Sequence[float]
 
 
-def _next_tokens(
-    logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling, begun: dict[int, Begun]
-) -> list[list[float]]:
-    """Draw a token from each of `rows` by inverting its distribution.
+class Replies:
+    """A grid of `slots` for prompts, each with `width` cells for replies. No buffer ever moves.
 
-    Return each token with its log-probability and its distribution's entropy.
+    The model runs rows. Each live cell has one, which cells may share while their replies agree.
     """
-    log_probs = logits.div_(sampling.temperature or 1.0).log_softmax(-1)
-    probs = log_probs.exp()
-    entropy = -torch.linalg.vecdot(probs, log_probs)
-    if sampling.temperature == 0:
-        tokens = logits.argmax(-1)[rows]
-    else:
-        kept = log_probs
-        if sampling.top_k:
-            kept = TopKLogitsWarper(sampling.top_k)(None, kept)
-        if sampling.top_p < 1:
-            kept = TopPLogitsWarper(sampling.top_p)(None, kept)
-        if sampling.min_p:
-            kept = MinPLogitsWarper(sampling.min_p)(None, kept)
-        weights = probs if kept is log_probs else kept.exp()
-        if sampling.retry:
-            weights = untried(weights, sampling.retry, begun)
-        cumulative = weights.cumsum(-1)
-        found = torch.searchsorted(cumulative, cumulative[:, -1:] * uniforms)
-        tokens = found.gather(0, rows[None])[0].clamp_(max=logits.shape[1] - 1)  # if it is NaN
-    # This is the one place in a token's work where the host waits for the device.
-    drawn = torch.stack([tokens.float(), log_probs[rows, tokens], entropy[rows]], dim=1).tolist()
-    if not all(math.isfinite(entropy) for _, _, entropy in drawn):
-        raise NotFinite(
-            "The model's output isn't finite. Lower the learning rate, or in fp16 load the model "
-            'with precision="fp32".'
+
+    def __init__(
+        self,
+        slots: int,
+        width: int,
+        sampling: Sampling,
+        stop: Collection[int],
+        device: torch.device,
+    ) -> None:
+        self.width, self.sampling, self.device = width, sampling, device
+        cells, limit = slots * width, sampling.max_new_tokens
+        self.alive = torch.zeros(cells, dtype=torch.bool, device=device)
+        self.lengths, self._limits, self.last, self.row_of_cell, self.cell_of_row = torch.zeros(
+            5, cells, dtype=torch.long, device=device
         )
-    return drawn
+        # A cell that has ended may be run a little longer, and then writes past its end.
+        self._uniforms = torch.ones(cells, limit + 1, device=device)
+        self._drawn = torch.zeros(cells, limit + 1, 3, device=device)  # id, log-prob and entropy
+        self._column = torch.arange(cells, device=device) % width
+        self._stop = self.on_device(sorted(stop))
+        self._rows_at_once = 64 if device.type == "cpu" else 256  # logits are large
 
+    def on_device(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long).to(self.device)
 
-@torch.no_grad()
-def decode(
-    decoder: Decoder,
-    layers: Sequence[Layer],
-    prefix: Prefix,
-    requests: Sequence[Request],
-    sampling: Sampling,
-    stop: Collection[int],
-    activations: ActivationCache | None = None,
-) -> list[Completion]:
-    """Continue prompts that `prefix` has run. A reply depends on its seed, not on its batch."""
+    def begin(self, seeds: Mapping[int, int], limits: Sequence[int]) -> None:
+        """Start replies in some cells. A reply depends on its seed, and not on its batch."""
+        cells, limit = self.on_device([*seeds]), self.sampling.max_new_tokens
+        self.alive.index_fill_(0, cells, True)
+        self.lengths.index_fill_(0, cells, 0)
+        self._limits.index_copy_(0, cells, self.on_device(limits))
+        if self.sampling.temperature:
+            streams = map(random.Random, seeds.values())
+            uniforms = [[1 - stream.random() for _ in range(limit + 1)] for stream in streams]
+            self._uniforms.index_copy_(0, cells, torch.tensor(uniforms).to(self.device))
 
-    def on_device(values: Sequence[float]) -> Tensor:
-        return torch.tensor(values).to(decoder.device, non_blocking=True)
+    def assign(self, rows: Sequence[Sequence[int]]) -> None:
+        """Give each row its cells. Any further rows, which only fill a batch, repeat the first."""
+        row_of_cell, cell_of_row = [0] * len(self.alive), [rows[0][0]] * len(self.alive)
+        for row, cells in enumerate(rows):
+            cell_of_row[row] = cells[0]
+            for cell in cells:
+                row_of_cell[cell] = row
+        both = self.on_device([row_of_cell, cell_of_row])
+        self.row_of_cell.copy_(both[0])
+        self.cell_of_row.copy_(both[1])
 
-    members: dict[Tokens, list[int]] = {}
-    for i, (prompt, _) in enumerate(requests):
-        members.setdefault(prompt, []).append(i)
-    paths, width = [prefix.tree.paths[p] for p in members], max(map(len, members.values()))
-    slot = {
-        i: p * width + j for p, group in enumerate(members.values()) for j, i in enumerate(group)
-    }
-    cache = KVCache(decoder.shape, prefix.cache, paths, width, sampling.max_new_tokens - 1)
-    project = activations.record if activations else apply
-    streams = [random.Random(seed) for _, seed in requests]
-    replies: list[list[int]] = [[] for _ in requests]
-    log_probs: list[list[float]] = [[] for _ in requests]
-    entropies: list[list[float]] = [[] for _ in requests]
-    decoded: list[list[int]] = [[] for _ in requests]  # each reply's rows, counted over all steps
-    rows_so_far = 0
+    def draw(
+        self,
+        hidden: Tensor,
+        logits_of: Callable[[Tensor], Tensor],
+        drawing: Tensor,
+        starts: Sequence[Start] = (),
+    ) -> None:
+        """Add a token to each cell that is `drawing`, from its row of `hidden`.
 
-    hidden = prefix.hidden[[path[-1] for path in paths]]
-    row = {i: slot[i] // width for i in slot}  # each unfinished reply's row of `hidden`
-    for step in range(sampling.max_new_tokens):
-        rows, uniforms = (
-            on_device([*row.values()]),
-            on_device([1 - streams[i].random() for i in row]),
-        )
-        begun = {}
-        if sampling.retry:
-            begun = {row[i]: (requests[i][0], tuple(replies[i]), sum(log_probs[i])) for i in row}
-        drawn = _next_tokens(decoder.logits(hidden), rows, uniforms, sampling, begun)
-        forks: dict[tuple[int, int], list[int]] = {}  # replies that still agree
-        for i, (number, log_prob, entropy) in zip(row, drawn, strict=True):
-            replies[i].append(token := int(number))
-            log_probs[i].append(log_prob)
-            entropies[i].append(entropy)
-            if token not in stop:
-                forks.setdefault((row[i], token), []).append(i)
-        if sampling.progress:  # a reply that ends is credited with the tokens that it didn't need
-            ended = len(row) - sum(map(len, forks.values()))
-            unused = ended * (sampling.max_new_tokens - 1 - step)
-            sampling.progress((len(row) + unused) / sampling.max_new_tokens)
-        if not forks or step == sampling.max_new_tokens - 1:
-            break
+        Only a retry needs to know the `starts` of the rows' replies.
+        """
+        width, at = self.width, self.lengths[:, None]
+        slots = self.cell_of_row[: len(hidden)] // width
+        uniforms = self._uniforms.gather(1, at).view(-1, width).index_select(0, slots)
+        size = self._rows_at_once
+        parts = (slice(first, first + size) for first in range(0, len(hidden), size))
+        by_row = [self._inverted(logits_of(hidden[p]), uniforms[p], starts[p]) for p in parts]
+        own = self.row_of_cell * width + self._column
+        drawn = torch.cat(by_row).view(-1, 3).index_select(0, own)
 
-        row = {i: place for place, fork in enumerate(forks.values()) for i in fork}
-        row_of_slot = [0] * (len(paths) * width)
-        for i, place in row.items():
-            row_of_slot[slot[i]] = place
-            decoded[i].append(rows_so_far + place)
-        rows_so_far += len(forks)
-        leaders = [fork[0] for fork in forks.values()]
-        cache.advance(on_device(row_of_slot), on_device([slot[i] for i in leaders]))
-        tokens = on_device([token for _, token in forks])
-        positions = on_device([len(requests[i][0]) + step for i in leaders])
-        hidden = decoder.forward(layers, tokens, positions, cache, project)
+        tokens = drawn[:, 0].long()
+        self._drawn.scatter_(1, at[..., None].expand(-1, 1, 3), drawn[:, None])
+        self.last.copy_(torch.where(drawing, tokens, self.last))
+        self.lengths += drawing
+        ends = (tokens[:, None] == self._stop).any(1) | ~drawn[:, 2].isfinite()
+        self.alive &= ~(drawing & (ends | (self.lengths >= self._limits)))
 
-    if activations:
-        for (prompt, _), ids, own_rows in zip(requests, replies, decoded, strict=True):
-            activations.rows[prompt, tuple(ids)] = own_rows
-    return list(map(Completion, map(tuple, replies), log_probs, entropies))
+    def _inverted(self, logits: Tensor, uniforms: Tensor, starts: Sequence[Start]) -> Tensor:
+        """Invert each row's distribution at each cell of its slot: [rows, width, 3]."""
+        sampling = self.sampling
+        if sampling.temperature not in (0, 1):
+            logits /= sampling.temperature
+        log_probs, probs = logits.log_softmax(-1), logits.softmax(-1)  # faster than `exp`
+        entropy = -torch.linalg.vecdot(probs, log_probs)[:, None].expand_as(uniforms)
+        if sampling.temperature == 0:
+            tokens = logits.argmax(-1, keepdim=True).expand_as(uniforms)
+        else:
+            kept = log_probs
+            if sampling.top_k:
+                kept = TopKLogitsWarper(sampling.top_k)(None, kept)
+            if sampling.top_p < 1:
+                kept = TopPLogitsWarper(sampling.top_p)(None, kept)
+            if sampling.min_p:
+                kept = MinPLogitsWarper(sampling.min_p)(None, kept)
+            weights = probs if kept is log_probs else kept.exp()
+            if sampling.retry:
+                weights = untried(weights, sampling.retry, starts)
+            cumulative = weights.cumsum(-1)
+            tokens = torch.searchsorted(cumulative, cumulative[:, -1:] * uniforms)
+            tokens.clamp_(max=logits.shape[1] - 1)  # if it is NaN
+        return torch.stack([tokens.float(), log_probs.gather(1, tokens), entropy], dim=2)
+
+    def look(self) -> list[list[int]]:
+        """Wait for the device, and return whether each cell is alive, its last token and length."""
+        return torch.stack([self.alive, self.last, self.lengths]).tolist()
+
+    def read(self, lengths: Mapping[int, int]) -> list[Completion]:
+        """Return the replies in some cells, given their lengths."""
+        longest = self._drawn[:, : max(lengths.values())]
+        rows = longest.index_select(0, self.on_device([*lengths])).mT.tolist()
+        completions = [
+            Completion(tuple(map(int, ids[:n])), log_probs[:n], entropies[:n])
+            for (ids, log_probs, entropies), n in zip(rows, lengths.values(), strict=True)
+        ]
+        if not all(math.isfinite(sum(completion.entropies)) for completion in completions):
+            raise NotFinite(
+                "The model's output isn't finite. Lower the learning rate, or in fp16 load the "
+                'model with precision="fp32".'
+            )
+        return completions

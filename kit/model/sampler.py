@@ -64,29 +64,14 @@ class Sampler:
         recording = recording or Recording()
         if not continues:
             self._last_turn = None
-        completions = self.budget.within(lambda: self._draw(requests, sampling, stop, recording))
-        recording.drawn |= {(p, c.ids): c for (p, _), c in zip(requests, completions, strict=True)}
-        return completions
+        keep_graph = recording.keep_graph and not recording.drawn
 
-    def _draw(
-        self,
-        requests: Sequence[Request],
-        sampling: Sampling,
-        stop: Collection[int],
-        recording: Recording,
-    ) -> list[Completion]:
-        engine, budget = self.engine, self.budget.tokens
-        # Keys and values are far smaller than activations, and a GPU gains most from one batch.
-        room = budget * (4 if engine.device.type == "cpu" else 16)
-        batches = list(engine.batches([p for p, _ in requests], room, sampling.max_new_tokens))
-        earlier, self._last_turn = self._last_turn, None
-        if len(batches) != 1:
-            parts = (requests[batch.start : batch.stop] for batch in batches)
-            return [c for part in parts for c in engine.generate(part, sampling, stop)[0]]
-        graph_tokens = budget if recording.keep_graph and not (earlier or recording.drawn) else 0
-        completions, work = engine.generate(requests, sampling, stop, earlier, graph_tokens)
-        if work and len(work.prompts.tree) <= room:
-            self._last_turn = work.detached()
-        if work and work.has_graph:
-            recording.work.append(work)
+        def work() -> tuple[list[Completion], Work | None]:
+            earlier, self._last_turn = self._last_turn, None  # another try does without it
+            return self.engine.generate(requests, sampling, stop, self.budget, earlier, keep_graph)
+
+        completions, done = self.budget.within(work, sampling=True) if requests else ([], None)
+        self._last_turn = done and done.detached()
+        recording.work += [done] if done and done.has_graph else []
+        recording.drawn |= {(p, c.ids): c for (p, _), c in zip(requests, completions, strict=True)}
         return completions

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kit.model.decoder import Decoder
-from kit.model.linear import linear
+from kit.model.products import linear
 from kit.model.tree import Pair, Prefix, inputs_of
 
 Entropy = Literal["none", "value", "gradient"]  # how much of it is wanted
@@ -23,7 +23,9 @@ def scores(
 ) -> Tensor:
     """Return [pairs, longest reply, 2], padded with zeros. `run` has the pairs' hidden states."""
     nodes = [node for pair in pairs for node in run.tree.paths[inputs_of(pair)][len(pair[0]) - 1 :]]
-    distinct, index = torch.tensor(nodes, device=decoder.device).unique(return_inverse=True)
+    distinct, index = (
+        x.to(decoder.device) for x in torch.tensor(nodes).unique(return_inverse=True)
+    )
     targets = torch.tensor([token for _, reply in pairs for token in reply], device=decoder.device)
     hidden = run.hidden.index_select(0, distinct)
     chosen, totals, entropies = _over_vocabulary(

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kit.model import adapter
+from kit.model.batching import Budget
+from kit.model.decode import Capture
 from kit.model.engine import Engine
 from kit.model.plain import PlainEngine
 from kit.model.sample import NotFinite
@@ -18,6 +20,7 @@ from kit.types import Sampling
 Encode = Callable[[str], Sequence[int]]  # from a question to a prompt
 
 _QUESTIONS = ("Name a colour.", "Name a large round fruit.")
+_BUDGET = Budget(1024, 1024, 16_384)
 _SAMPLING = Sampling(max_new_tokens=4)
 
 
@@ -56,7 +59,7 @@ def measure(encode: Encode, engine: Engine | PlainEngine, plain: PlainEngine) ->
     with adapter.swapped(model, nudged), torch.enable_grad(), eager:
         if engine is plain:  # `generate` can't be given what isn't finite, so look first
             _with_gradient(model, plain.scores([(prompt, prompt[-1:]) for prompt in prompts]))
-        completions, work = engine.generate(requests, _SAMPLING, (), None, 1024)
+        completions, work = engine.generate(requests, _SAMPLING, (), _BUDGET, None, True)
         pairs = [(prompt, c.ids) for (prompt, _), c in zip(requests, completions, strict=True)]
         scores, gradient = _with_gradient(model, engine.scores(pairs, 1.0, work))
         expected, wanted = _with_gradient(model, plain.scores(pairs))
@@ -69,6 +72,24 @@ def measure(encode: Encode, engine: Engine | PlainEngine, plain: PlainEngine) ->
         scoring=float((scores - expected).abs().max()),
         gradient=float((gradient - wanted).norm() / wanted.norm()),
     )
+
+
+def replay_fault(encode: Encode, engine: Engine, capture: Capture) -> str:
+    """Say what is wrong if a captured step doesn't draw what the step itself does."""
+    requests = [(tuple(encode(text)), seed) for text in _QUESTIONS for seed in range(2)]
+    pace, sampling = engine.pace, Sampling(2 * engine.pace.tokens, top_k=50, top_p=0.95, min_p=0.01)
+    try:
+        eager = engine.generate(requests, sampling, (), _BUDGET)[0]
+        engine.pace = replace(pace, capture=capture)
+        replayed = engine.generate(requests, sampling, (), _BUDGET)[0]
+    except Exception as error:  # such as a 4-bit kernel that waits for the card
+        return f"a step can't be captured ({type(error).__name__}: {str(error)[:200]})"
+    finally:
+        engine.pace = pace
+    for ours, wanted in zip(replayed, eager, strict=True):
+        if ours.ids != wanted.ids or abs(sum(ours.log_probs) - sum(wanted.log_probs)) > 0.05:
+            return "a replayed step differs from the step itself"
+    return ""
 
 
 def _with_gradient(model: Any, scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ class Tree:
 
     def add(self, sequences: Iterable[Tokens]) -> Tree:
         # Sorted, relatives become neighbours, and a block of nodes has few ancestors to attend to.
-        for sequence in sorted(set(sequences) - self.paths.keys()):
+        for sequence in sorted({one for one in sequences if one not in self.paths}):
             path, node = [], -1
             for position, token in enumerate(sequence):
                 node = self.children.setdefault((node, token), len(self))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,30 +16,30 @@ from kit.types import Retry
 _LEAST = 1e-12  # keeps a distribution from being empty
 _OF_EARLIER = 3.0  # the odds that a token follows an earlier reply, where one begins alike
 
-Begun = tuple[Tokens, Tokens, float]  # a prompt, the start of a reply, and its log-probability
+Start = tuple[Tokens, Tokens, float]  # a prompt, the start of a reply, and its log-probability
 
 
-def untried(probs: Tensor, retry: Retry, rows: Mapping[int, Begun]) -> Tensor:
+def untried(probs: Tensor, retry: Retry, rows: Sequence[Start]) -> Tensor:
     """Return the weights to draw each row's next token by, in place of its `probs`."""
     earlier = _like_earlier(probs, retry, rows)
     return normalize(_not_failed(probs, retry, rows), p=1, eps=0) + _OF_EARLIER * earlier
 
 
-def _not_failed(probs: Tensor, retry: Retry, rows: Mapping[int, Begun]) -> Tensor:
+def _not_failed(probs: Tensor, retry: Retry, rows: Sequence[Start]) -> Tensor:
     """Take away the probability that leads to a failed reply.
 
     That samples exactly from the other replies (arXiv 2002.09067).
     """
     spent: dict[tuple[int, int], float] = defaultdict(float)
     for reply in retry.failed:
-        for row, (prompt, start, log_prob) in rows.items():
+        for row, (prompt, start, log_prob) in enumerate(rows):
             goes_on = reply.ids[:-1][: len(start)] == start and reply.prompt_ids == prompt
             if goes_on and reply.log_prob is not None:
                 spent[row, reply.ids[len(start)]] += math.exp(reply.log_prob - log_prob)
     return (probs - _spread(spent, probs)).clamp(min=_LEAST * (probs > 0))
 
 
-def _like_earlier(probs: Tensor, retry: Retry, rows: Mapping[int, Begun]) -> Tensor:
+def _like_earlier(probs: Tensor, retry: Retry, rows: Sequence[Start]) -> Tensor:
     """Weigh the tokens that go on to an earlier reply which hasn't failed here.
 
     A reply that training has all but ruled out would never come up otherwise. The first token goes
@@ -47,15 +47,14 @@ def _like_earlier(probs: Tensor, retry: Retry, rows: Mapping[int, Begun]) -> Ten
     of them suits the prompt.
     """
     failed = {(reply.prompt_ids, reply.ids) for reply in retry.failed}
-    depth = max(len(start) for _, start, _ in rows.values())  # all rows are equally far along
-    longer = [ids for ids in retry.earlier if len(ids) > depth]
     counts: Counter[tuple[int, int]] = Counter()
-    for row, (prompt, start, _) in rows.items():
-        alike = (ids for ids in longer if ids[:depth] == start and (prompt, ids) not in failed)
-        counts.update((row, ids[depth]) for ids in alike)
+    for row, (prompt, start, _) in enumerate(rows):
+        depth = len(start)
+        alike = (ids for ids in retry.earlier if ids[:depth] == start and len(ids) > depth)
+        counts.update((row, ids[depth]) for ids in alike if (prompt, ids) not in failed)
     weights = _spread(counts, probs)
-    if depth:
-        weights = weights.sign() * probs.clamp(min=_LEAST).sqrt()
+    begun = torch.tensor([[bool(start)] for _, start, _ in rows]).to(probs.device)
+    weights = torch.where(begun, weights.sign() * probs.clamp(min=_LEAST).sqrt(), weights)
     return normalize(weights, p=1)
 
 

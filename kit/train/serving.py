@@ -85,6 +85,7 @@ def _built(trainer: Any, remarks: list[str]) -> tuple[Sampler, Scorer] | str:
         model.train(was_training)
     if isinstance(engine, str):
         return engine
+    remarks += [engine.fallback] * bool(engine.fallback)
     budget = budget_for(model, engine, hardware)
     return Sampler(engine, budget), Scorer(model, engine, budget)
 

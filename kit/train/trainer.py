@@ -71,9 +71,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._fresh: dict[Pair, Tensor] = {}  # that batch's scores, as they were drawn
         self._drawn_at = -1  # the optimizer step whose weights drew it
         self._pending: dict[Pair, Tensor] = {}  # the gradient of each reply's scores in this step
+        self._sampled: dict[Pair, Tensor] = {}  # those that TRL had from an inexact sampler
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._pending, self._drawn_at = {}, -1  # an earlier call may have been interrupted
+        self._pending, self._sampled, self._drawn_at = {}, {}, -1  # a call may have been stopped
         return super().train(*args, **kwargs)
 
     # Sampling
@@ -120,26 +121,33 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         pairs = _unpadded(input_ids, attention_mask, logits_to_keep)
         # For a KL term, TRL asks again with the adapter switched off, or with a copy of its start.
         is_fresh = self._drawn_at == self.state.global_step and adapter.is_active(self.model)
-        known = self._fresh if is_fresh else {}
+        known = sampled = self._fresh if is_fresh else {}
         missing = (pair for pair in pairs if pair[1] and pair not in known)
         known = known | self.scorer.score(missing, self.temperature)
         scores = torch.zeros(len(pairs), logits_to_keep, 2, device=input_ids.device)
         for row, pair in zip(scores, pairs, strict=True):
             if pair[1]:
                 row[: len(pair[1])] = known[pair]
-        scores = _Deferred.apply(scores, partial(self._backward, pairs), *self.scorer.parameters)
+        backward = partial(self._backward, pairs, {} if self.scorer.engine.is_exact else sampled)
+        scores = _Deferred.apply(scores, backward, *self.scorer.parameters)
         return scores[..., 0], scores[..., 1], None
 
-    def _backward(self, pairs: Sequence[Pair], gradient: Tensor) -> Sequence[Tensor | None]:
+    def _backward(
+        self, pairs: Sequence[Pair], sampled: dict[Pair, Tensor], gradient: Tensor
+    ) -> Sequence[Tensor | None]:
         """Collect the gradients of a step's micro-batches, and go through the model at the last."""
         assert self.scorer
         for pair, row in zip(pairs, gradient.cpu(), strict=True):
             if row.any():
                 self._pending[pair] = row[: len(pair[1])] + self._pending.get(pair, 0)
+        self._sampled |= sampled
         if not self.accelerator.sync_gradients:
             return [None] * len(self.scorer.parameters)
-        weights, self._pending = self._pending, {}
-        total, _ = self.scorer.gradient(weights, self.temperature, self.recording.work)
+        weights, sampled, self._pending, self._sampled = self._pending, self._sampled, {}, {}
+        total, _ = self.scorer.gradient(weights, self.temperature, self.recording.work, sampled)
+        if self.scorer.gaps:
+            gap = float(torch.cat(self.scorer.gaps).mean())
+            self._metrics["train"]["sampling/sampling_logp_difference/mean"].append(gap)
         # The engine doesn't call the model's forward, so DDP doesn't average for it.
         return self.scorer.by_parameter(self.accelerator.reduce(total, "mean"))
 

@@ -96,15 +96,14 @@ def test_the_deep_check_proves_both_back_ends_whole_and_in_4_bits():
 
 
 def test_the_benchmark_gives_each_trainer_the_same_work():
-    (row,) = run_alone("bench", "--model", "random-small", "--work", "2,20,4,5", "--steps", "1")[
-        "rows"
-    ]
+    given = "bench --model random-small --work 2,20,4,2-9 --steps 1"
+    (row,) = run_alone(*given.split())["rows"]
     ours, theirs = row["trainers"]["kit"], row["trainers"]["trl"]
-    assert ours["reply_tokens"] == theirs["reply_tokens"] == 5
+    assert {one["reply_tokens"] for one in row["trainers"].values()} == {5.5}
     assert theirs["kit_speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
-    assert ours["tokens_per_second"] == pytest.approx(40 / ours["seconds"])
+    assert ours["tokens_per_second"] == pytest.approx(44 / ours["seconds"])
     assert ours["engine"] == "fast path" and ours["waits_per_token"] == 1
-    assert ours["peak_gb"] > 0 and row["floor_seconds"] > 0
+    assert ours["peak_gb"] > 0 and ours["times_floor"] > 1
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

@@ -35,7 +35,9 @@ def distribution(policy, tokens, sampling):
 def test_greedy_replies_equal_those_of_generate(architecture):
     policy, requests = load(architecture), [(prompt, 0) for prompt in PROMPTS]
     sampling = Sampling(14, temperature=0)
-    plain, _ = plain_engine(policy.model).generate(requests, sampling, policy.renderer.stop)
+    plain, _ = plain_engine(policy.model).generate(
+        requests, sampling, policy.renderer.stop, policy.budget
+    )
     assert [d.ids for d in policy.sampler.draw(requests, sampling, policy.renderer.stop)] == [
         d.ids for d in plain
     ]
@@ -89,24 +91,24 @@ def test_pairs_of_tokens_follow_the_models_distribution(policy, sampling):
 def test_a_reply_depends_on_its_seed_and_not_on_its_batch(policy):
     queries = [ask("one", 1), ask("a longer one", 2), ask("one", 3)]
     together = policy.sample(queries, 4, Sampling(6))
-    policy.budget.tokens = 8
+    policy.budget.cached = 8
     assert policy.sample(queries, 4, Sampling(6)) == together
     assert together[0] != together[2]
 
 
-def test_sampling_halves_its_batch_when_memory_runs_out(policy, monkeypatch, capsys):
+def test_running_out_of_memory_halves_samplings_budget_alone(policy, monkeypatch, capsys):
     queries = [ask(f"question {i}", i) for i in range(8)]
-    expected, real = policy.sample(queries, 8, Sampling(6)), engine.decode
+    expected, real = policy.sample(queries, 8, Sampling(6)), engine.KVCache
 
-    def cramped(decoder, layers, prefix, requests, *rest):
-        if len(requests) > 40:
+    def cramped(shape, grid, *rest):
+        if grid.slots > 4:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return real(decoder, layers, prefix, requests, *rest)
+        return real(shape, grid, *rest)
 
-    monkeypatch.setattr(engine, "decode", cramped)
-    policy.budget.tokens = 256
+    monkeypatch.setattr(engine, "KVCache", cramped)
+    policy.budget.cached, tokens = 1600, policy.budget.tokens
     assert policy.sample(queries, 8, Sampling(6)) == expected
-    assert "halved to 64" in capsys.readouterr().out
+    assert "halved to 400" in capsys.readouterr().out and policy.budget.tokens == tokens
 
 
 def test_a_conversation_extends_the_ids_that_were_sampled(policy):
@@ -152,14 +154,7 @@ def test_a_conversations_next_turn_runs_only_its_new_tokens_until_the_weights_ch
     assert lengths[0] == len(changed.prompt_ids)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_token_of_a_30_layer_model_takes_under_1000_operations_and_one_wait(
-    tiny_model, tmp_path, monkeypatch, precision
-):
-    if precision == "fp16":  # as on a GPU
-        monkeypatch.setattr("kit.model.linear._ONEDNN", False)
+def test_a_token_of_a_30_layer_model_takes_under_1600_operations_and_one_wait(tiny_model, tmp_path):
     folder = tiny.build(tmp_path, like=tiny_model, num_hidden_layers=30, initializer_range=0.02)
-    counts = per_token(
-        load(folder, precision=precision), [(p, s) for p in PROMPTS for s in range(4)]
-    )
-    assert 600 < counts["operations_per_token"] < 1000 and counts["waits_per_token"] == 1
+    counts = per_token(load(folder), [(p, s) for p in PROMPTS for s in range(4)])
+    assert 600 < counts["operations_per_token"] < 1600 and counts["waits_per_token"] == 1

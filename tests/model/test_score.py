@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from kit.model import adapter, linear
+from kit.model import adapter, linear, products
 from kit.model.batching import packed
 from kit.model.engine import Engine
 from kit.model.families import FAMILIES
@@ -98,10 +98,12 @@ def test_no_log_probability_is_above_0_in_half_precision(tiny_model):
 def test_each_way_of_multiplying_agrees_and_gradients_flow_through_prompts_run_earlier(
     architecture, merge, onednn, monkeypatch
 ):
-    monkeypatch.setattr(linear, "_ONEDNN", onednn)
+    monkeypatch.setattr(products, "_ONEDNN", onednn)
     policy, pairs = load(architecture), ragged(merge + 2 * onednn)
     engine = Engine(policy.model, torch.float32, merge)
-    _, work = engine.generate([(p, 0) for p, _ in pairs], Sampling(2), (), None, 4000)
+    _, work = engine.generate(
+        [(p, 0) for p, _ in pairs], Sampling(2), (), policy.budget, None, True
+    )
     assert work.has_graph and "fast path" in repr(policy)
     assert_same(policy, pairs[3:], engine.scores(pairs[3:], 1.0, work)[..., 0], 1.0)
 
@@ -154,3 +156,22 @@ def test_a_tree_holds_each_distinct_prefix_once_and_batches_fit(seed):
     batches = list(packed(sequences, 50))
     assert [i for batch in batches for i in batch] == list(range(len(sequences)))
     assert all(len(Tree().add(sequences[i] for i in batch)) <= 50 for batch in batches)
+
+
+@pytest.mark.parametrize(("gap", "factor"), [(0.0, 1.0), (-0.5, 0.6065), (3.0, 2.0)])
+def test_a_token_is_weighed_by_its_truncated_ratio_to_the_samplers(policy, gap, factor):
+    pair = ((5, 6, 7), (8, 9, 10))
+    sampled = policy.scorer.score([pair])[pair].clone()
+    sampled[1, 0] -= gap
+    weights = torch.tensor([[1.0, 0], [1, 0], [1, 0]])
+    found, _ = policy.scorer.gradient({pair: weights}, sampled={pair: sampled})
+    assert torch.cat(policy.scorer.gaps).tolist() == pytest.approx([0, abs(gap), 0], abs=1e-4)
+    weights[1, 0] = factor
+    expected, _ = policy.scorer.gradient({pair: weights})
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_a_long_reply_has_its_masks_made_as_they_are_needed(tiny_model, monkeypatch):
+    monkeypatch.setattr("kit.model.attention._SHORT", 8)
+    policy, pairs = load(tiny_model), ragged(0, 200)
+    assert_same(policy, pairs, policy.engine.scores(pairs)[..., 0], 1.0)

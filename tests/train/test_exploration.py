@@ -156,7 +156,7 @@ def test_an_earlier_reply_is_followed_unless_it_has_failed_on_this_prompt():
     again = Retry(failed, ((0, 1), (0, 2), (0, 3), (3, 1)))
 
     def led_by_earlier(prompt, start):
-        probs, rows = torch.tensor([[0.01, 0.94, 0.04, 0.01]]), {0: (prompt, start, 0.0)}
+        probs, rows = torch.tensor([[0.01, 0.94, 0.04, 0.01]]), [(prompt, start, 0.0)]
         extra = untried(probs, again, rows) - untried(probs, Retry(failed), rows)
         return (extra / extra.sum())[0].tolist()
 

@@ -3,8 +3,10 @@
 python -m tests.train.with_unsloth cpu|gpu '{NAME: [MODEL, OPTIONS]}'
 """
 
+import io
 import json
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 from tests.train import simulated_gpu
@@ -57,13 +59,14 @@ kit.warm_start(policy, task, run)
 kit.grpo(policy, task, run, rewards=[noise], teachers=[model])
 
 # A script: the model and the config are Unsloth's, and only the trainer is the kit's.
-model, tokenizer = unsloth.FastLanguageModel.from_pretrained(
-    json.loads(sys.argv[2])["llama"][0],
-    load_in_4bit=False,
-    use_gradient_checkpointing=False,  # Unsloth's own kind needs pinned memory
-    **({"device_map": None} if sys.argv[1] == "gpu" else {}),
-)
-model = unsloth.FastLanguageModel.get_peft_model(model, r=4, use_gradient_checkpointing=False)
+with redirect_stdout(io.StringIO()):  # Unsloth's banner
+    model, tokenizer = unsloth.FastLanguageModel.from_pretrained(
+        json.loads(sys.argv[2])["llama"][0],
+        load_in_4bit=False,
+        use_gradient_checkpointing=False,  # Unsloth's own kind needs pinned memory
+        **({"device_map": None} if sys.argv[1] == "gpu" else {}),
+    )
+    model = unsloth.FastLanguageModel.get_peft_model(model, r=4, use_gradient_checkpointing=False)
 own = {"unsloth_num_chunks": 2} if sys.argv[1] == "gpu" else {}
 sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 3}
 args = kit.GRPOConfig("script", max_steps=2, logging_steps=1, optim="sgd", beta=0.1, **sizes, **own)
