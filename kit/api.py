@@ -21,6 +21,7 @@ from kit.restore import load_as_before
 from kit.rewards.scoring import as_rewards
 from kit.runs import stages
 from kit.runs.folder import Run, why_finished
+from kit.tasks.load import default_model
 from kit.tasks.mixture import parts_of
 from kit.teacher import Teacher
 from kit.types import KitError, Policy, Reward, Task
@@ -106,6 +107,8 @@ def train(
 ) -> LoraPolicy:
     """Load the model and run every stage, as the `train` command does."""
     began, rewards = time.monotonic(), _checked(task, rewards)
+    if not (model or run.record.model.name or loading.get("adapter")):
+        model = default_model(task)
     policy = load_as_before(run, model, **loading)
     say(f"Training {policy} on {policy.loaded.hardware.name}.")
 

@@ -43,6 +43,7 @@ class Hardware:
     capability: tuple[int, int] | None = None
     cpu_has_bf16: bool = False
     default_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"  # seen to learn
+    default_vision_model: ClassVar[str] = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
     @property
     def gpu(self) -> bool:
@@ -108,8 +109,14 @@ def versions() -> dict[str, str]:
     return found
 
 
+def on_apple_silicon() -> bool:
+    """There, Unsloth loads models for MLX, which aren't torch's."""
+    return (platform.system(), platform.machine()) == ("Darwin", "arm64")
+
+
 def default_backend() -> str:
-    return "transformers" if versions()["unsloth"] == "not installed" else "unsloth"
+    lacks_unsloth = versions()["unsloth"] == "not installed" or on_apple_silicon()
+    return "transformers" if lacks_unsloth else "unsloth"
 
 
 def check_gpu() -> Hardware:

@@ -9,17 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kit.hardware import detect
+from kit.hardware import default_backend, detect
 from kit.model import load
 from kit.model.cache import resolved
 from kit.runs import changes, checkpoints, stages
+from kit.runs.files import read_json
 from kit.runs.folder import Run
 from kit.types import KitError
 
 if TYPE_CHECKING:
     from kit.model.policy import LoraPolicy
 
-_OF_ONE_MODEL = ("max_length", "thinking", "chat_template", "adapter")
+_OF_ONE_MODEL = ("max_length", "thinking", "chat_template", "adapter", "image_size")
 
 
 def _is_run(name: str | os.PathLike[str] | None) -> bool:
@@ -32,7 +33,12 @@ def load_model(name: Any = None, **options: Any) -> LoraPolicy:
         return load.load_model(name, **options)
     if options.get("adapter"):
         raise KitError(f"{name} is a run, which has its adapter already. Leave out `adapter`.")
-    fixed = ("load_in_4bit", "lora_rank", "lora_alpha")  # the run's weights need its own
+    fixed = (
+        "load_in_4bit",
+        "lora_rank",
+        "lora_alpha",
+        "lora_layers",
+    )  # the run's weights need its own
     policy = load_as_before(
         run := Run(name), **{k: v for k, v in options.items() if k not in fixed}
     )
@@ -61,10 +67,13 @@ def load_as_before(run: Run, name: str | None = None, **loading: Any) -> LoraPol
     kept = saved.options() if saved.name else {}
     if name and resolved(name) != saved.name and not changes.is_lost(saved):
         kept = {key: value for key, value in kept.items() if key not in _OF_ONE_MODEL}
+    elif stage := stages.latest(run.path):  # its weights need their own layers
+        lora = read_json(stages.weights_of(run.path, stage) / "adapter_config.json") or {}
+        kept["lora_layers"] = lora.get("target_modules")
     start = stages.base_folder(run.path)  # a copy of the user's adapter, which may have changed
     if has_copy := "adapter" in kept and checkpoints.damage(start) is None:
         kept["adapter"] = start
-    if before.backend:
+    if before.backend and default_backend() == "unsloth":  # or else there is no choice
         kept["backend"] = before.backend
     # Half precision gives way on a machine that lacks it, as when a job's run comes to a T4.
     if before.precision in detect().precisions:

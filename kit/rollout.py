@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from kit.messages import continued
+from kit.pictures import SHOWN, as_svg, joined, pictures_in, without_pictures
 from kit.seeds import seed_of
 from kit.types import (
     Env,
@@ -49,7 +50,9 @@ def started(task: Task, state: State) -> Iterator[Env]:
 
 def messages_of(env: Env) -> list[Message]:
     prompt = env.prompt()
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    return (
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(joined, prompt)]
+    )
 
 
 def first_prompt(task: Task, problem: Problem) -> list[Message]:
@@ -195,12 +198,24 @@ def samples_of(task: Task, episode: Episode) -> list[Sample]:
     return [sample(episode.turns[-1], sum(turn.step.reward for turn in episode.turns))]
 
 
+def shown_text(prompt: Sequence[Message]) -> str:
+    """Return a prompt's text for a person to read."""
+    return without_pictures(text_of(prompt), SHOWN)
+
+
+def picture_of(task: Task, env: Env) -> str | None:
+    """Return the task's picture of a state as SVG, or else the pictures in its prompt."""
+    return task.picture(env) or as_svg(pictures_in(messages_of(env)))
+
+
 def pictures_of(task: Task, state: State, turns: Sequence[Turn]) -> list[str | None]:
-    """Return the task's picture of a state, and of what follows each turn."""
+    """Return a picture of a state, and of what follows each turn."""
     with started(task, state) as env:
         pictures = [task.picture(env)]
+        if pictures[0] is None:  # each prompt's newest ones
+            newest = (pictures_in([m for m in t.prompt if m.get("images")][-1:]) for t in turns)
+            return [*map(as_svg, newest), None]
         for turn in turns:
-            if pictures[0] is not None:
-                env.step(turn.reply.text)
-            pictures.append(pictures[0] and task.picture(env))
+            env.step(turn.reply.text)
+            pictures.append(task.picture(env))
     return pictures

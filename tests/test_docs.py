@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 import kit
 from kit import cli, config
 from kit.hardware import Hardware
+from tests import families
 from tests.conftest import QUICK, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,9 +46,12 @@ def test_the_python_examples_run(page, trained_run, tiny_model, tmp_path, monkey
     for schedule in ("auto", "smoke"):
         monkeypatch.setitem(config.SCHEDULES, schedule, QUICK | {"warm_start_steps": 2, "steps": 2})
     monkeypatch.setattr(kit, "Run", short_run)
+    model = tiny_model
+    if page.name == "pictures.md":
+        model = families.build(tmp_path / "model", "SmolVLM", tiny_model)
     names = {"__name__": "__main__"}  # A page's blocks run in order, as in a notebook.
     for block in blocks(page, "python"):
-        exec(re.sub(r"HuggingFaceTB/[\w-]+", str(tiny_model), block), names)
+        exec(re.sub(r"HuggingFaceTB/[\w-]+", str(model), block), names)
     if page.name == "environments.md":
         assert re.findall(r"`(\w+)` passed", capsys.readouterr().out) == ["errand", "guess"]
     if page.name == "tutorial.md":

@@ -53,7 +53,7 @@ def test_the_offline_benchmark_puts_the_cards_row_first_and_keeps_its_deadline()
     works = compare.heats(T4, None, offline=True)
     assert [model for model, _ in works] == ["random-0.5b", *["random-135m"] * 4]
     rows = compare.race(T4, works, 1, deadline=time.monotonic() + 0.2)
-    assert compare.table(rows).count("no time left") == 20 and not compare.failed(rows)
+    assert compare.table(rows).count("no time left") == 25 and not compare.failed(rows)
 
 
 @pytest.mark.parametrize(("machine", "advised"), [(CPU, True), (T4, False)])

@@ -30,6 +30,7 @@ def contenders(hardware: Hardware) -> dict[str, dict[str, str]]:
         found["unsloth"] = own | {"kind": "stock"}
     found["trl"] = own | {"kind": "stock", "backend": "transformers"}
     found["kit.GRPOTrainer"] = own | {"kind": "script"}
+    found["kit, general"] = own | {"kind": "general"}
     if hardware.cpu_has_bf16:
         found |= {f"{name}, bf16": found[name] | {"precision": "bf16"} for name in ("kit", "trl")}
     return found

@@ -22,7 +22,7 @@ from kit.runs.folder import Run
 from kit.runs.register import register
 from kit.types import Query, Sampling
 
-CHECKS = ("load", "fast = plain", "sample", "step", "reload")
+CHECKS = ("load", "self-test", "sample", "step", "reload")
 _MODELS = {"Llama": "random-small", "Qwen2": "random-small-qwen2"}
 
 
@@ -47,7 +47,7 @@ def _checks(model: str, backend: str, precision: str, in_4bit: bool, folder: Pat
     policy = load_model(model, backend=backend, precision=precision, load_in_4bit=in_4bit)
     yield "ok"
     _require(not policy.loaded.fallbacks, " ".join(policy.loaded.fallbacks))
-    yield "ok"  # loading has compared sampling, scoring and a gradient with the plain path's
+    yield "ok"  # loading has compared sampling, scoring and a gradient with the model's own
 
     task = RandomWords(policy.tokenizer, Workload.parse("2,24,4,6"))
     queries = [Query(messages_of(task.start(task.problem("train", 0, i))), i) for i in range(2)]

@@ -22,7 +22,7 @@ def rows_that_fit(rows: int, length: int, tokens: float) -> int:
 def stock_trainer(
     policy: LoraPolicy,
     config: Config,
-    prompts: Sequence[str],
+    prompts: Sequence[str] | Dataset,
     reward: Callable[..., Any],
     rows_at_once: int,
     rollout_func: Callable[..., Any] | None = None,
@@ -32,12 +32,15 @@ def stock_trainer(
 
     On a CPU, train it inside `kit.train.trl.scoring_on`.
     """
+    vision = policy.renderer.vision
     trainer = trl.GRPOTrainer(
         model=policy.model,
         reward_funcs=[reward],
         args=script_arguments(policy, config, rows_at_once, **settings),
-        train_dataset=Dataset.from_dict({"prompt": list(prompts)}),
-        processing_class=policy.tokenizer,
+        train_dataset=prompts
+        if isinstance(prompts, Dataset)
+        else Dataset.from_dict({"prompt": [*prompts]}),
+        processing_class=vision.processor if vision else policy.tokenizer,
         rollout_func=rollout_func,
     )
     adapter.keep_in_fp32(policy.model)

@@ -60,19 +60,34 @@ def _trainer(kind: str, policy: LoraPolicy, config: Config, work: Workload) -> A
     from kit.bench.stock import rows_that_fit, script_arguments, stock_trainer
     from kit.train.trainer import GRPOTrainer
 
-    task = RandomWords(policy.tokenizer, work)
+    task = RandomWords(policy.tokenizer, work, pictures=bool(policy.renderer.vision))
     if kind == "run":
         return _of_run(policy, config, task)
     problems = [task.problem("train", 0, i) for i in range(config.steps * work.prompts)]
-    prompts = [task.start(problem).prompt() for problem in problems]
+    prompts = Dataset.from_list(
+        [
+            {"prompt": [{"role": "user", "content": one.text}], "image": one.image}
+            if one.image
+            else {"prompt": one.text}
+            for one in map(task.start, problems)
+        ]
+    )
     if kind == "script":  # with a group in each micro-batch
         args = script_arguments(policy, config, work.replies)
-        dataset = Dataset.from_dict({"prompt": prompts})
-        return GRPOTrainer(policy, noise, args, dataset)
+        return GRPOTrainer(policy, noise, args, prompts)
     most = 1.5 * policy.budget.tokens if policy.loaded.hardware.gpu else _STOCK_TOKENS
     length = work.prompt_tokens + work.reply_tokens
     at_once = rows_that_fit(work.prompts * work.replies, length, most)
     return stock_trainer(policy, config, prompts, noise, at_once)
+
+
+def _on_the_general_engine(policy: LoraPolicy) -> LoraPolicy:
+    from kit.model.build import budget_for, general_engine
+
+    model, vision = policy.model, policy.renderer.vision
+    engine = general_engine(model, policy.tokenizer.encode, policy.engine.dtype, vision)
+    budget = budget_for(model, engine, policy.loaded.hardware)
+    return type(policy)(model, policy.renderer, policy.loaded, engine, budget)
 
 
 def _now() -> float:
@@ -113,7 +128,10 @@ def time_steps(
     shape = Workload(*work)
     model = resolve(model, Path(scratch))
     policy = load_model(model, backend=backend, precision=precision, load_in_4bit=False)
-    policy.tokenizer.chat_template = BARE_TEMPLATE
+    if kind == "general":
+        kind, policy = "run", _on_the_general_engine(policy)
+    if not policy.renderer.vision:
+        policy.tokenizer.chat_template = BARE_TEMPLATE
     config = Config(
         steps=steps + 1,
         groups=shape.prompts,
@@ -147,5 +165,5 @@ def time_steps(
         "seconds": median(after - before for before, after in pairwise(ends)),
         "peak_gb": peak / 2**30,
         "reply_tokens": last["completions/mean_length"],
-        "floor_seconds": shape.floor_flops(policy.model.config) / _flops(policy),
+        "floor_seconds": shape.floor_flops(policy.model.config.get_text_config()) / _flops(policy),
     }

@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from kit.types import KitError, Problem, Reward, Step, Task
+from kit.tasks.bins import draw_shape
+from kit.types import KitError, Message, Problem, Reward, Step, Task
 
 
 @dataclass(frozen=True)
@@ -74,23 +75,29 @@ def noise(completions: list[Any], **_: Any) -> list[float]:
 @dataclass(frozen=True)
 class _Question:
     text: str
+    image: Any = None
 
-    def prompt(self) -> str:
-        return self.text
+    def prompt(self) -> str | list[Message]:
+        return (
+            [{"role": "user", "content": self.text, "images": [self.image]}]
+            if self.image
+            else self.text
+        )
 
     def step(self, reply: str) -> Step:
         return Step(done=True)
 
 
 class RandomWords(Task):
-    """Prompts of an exact number of tokens."""
+    """Prompts of an exact number of tokens, and with `pictures` a new picture in each."""
 
     name = "random words"
     credit = "state"
     max_turns = 1
     rewards = (Reward(noise),)
 
-    def __init__(self, tokenizer: Any, work: Workload) -> None:
+    def __init__(self, tokenizer: Any, work: Workload, pictures: bool = False) -> None:
+        self._pictures = pictures
         self.max_new_tokens, self._length = work.reply_tokens, work.prompt_tokens
         pieces = (
             tokenizer.decode([token]).strip() for token in range(300, min(len(tokenizer), 5000))
@@ -106,4 +113,6 @@ class RandomWords(Task):
         return "".join(rng.choices(self._words, k=3))
 
     def start(self, problem: Problem) -> _Question:
-        return _Question("".join(random.Random(problem.seed).choices(self._words, k=self._length)))
+        rng = random.Random(problem.seed)
+        text = "".join(rng.choices(self._words, k=self._length))
+        return _Question(text, draw_shape("star", rng, 512) if self._pictures else None)

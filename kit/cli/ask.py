@@ -30,6 +30,7 @@ _BATCH = 128  # rows that are answered between writes
 def ask(
     run: Annotated[Path, Argument(help="A run folder.")],
     question: Annotated[str | None, Argument(help="One question, in quotes.")] = None,
+    image: Annotated[list[Path] | None, Option(help="A picture to ask about. Repeatable.")] = None,
     file: Annotated[Path | None, Option(help="A table with a question in each row.")] = None,
     out: Annotated[Path | None, Option(help="The .csv or .tsv file for rows and replies.")] = None,
     prompt: Annotated[
@@ -52,6 +53,7 @@ def ask(
 ) -> None:
     """Ask a run's model a question, or add its reply to each row of a table."""
     from kit.evaluation.text import printable
+    from kit.pictures import Picture
     from kit.restore import at_stage, follow, load_as_before
     from kit.runs import stages, trust
     from kit.runs.folder import existing
@@ -60,7 +62,8 @@ def ask(
     from kit.tasks.load import TOOL_OPTIONS
     from kit.tools.toolbox import Toolbox
 
-    if bool(question and question.strip()) == bool(file) or bool(file) != bool(out):
+    question = question if question and question.strip() else ""
+    if bool(question or image) == bool(file) or bool(file) != bool(out):
         raise KitError("Give either a question in quotes, or --file ROWS with --out ANSWERS.csv.")
     opened = existing(run)
     task, chosen = opened.record.task, stage or stages.latest(opened.path)
@@ -100,8 +103,9 @@ def ask(
         result = {"out": str(out), "rows": len(prompts), "column": column}
         said = f"Wrote {len(prompts):,} row(s) to {out}, with the replies in the column `{column}`."
     else:
+        asked = new_rows.question_prompt(task, question, [*map(Picture.of, image or ())])
         with asking() as asker:
-            (said,) = asker.answer({1: new_rows.question_prompt(task, str(question))}).values()
+            (said,) = asker.answer({1: asked}).values()
             if asker.skipped:
                 raise asker.skipped[1]
         result = {"reply": said}

@@ -67,6 +67,12 @@ def train(
     lora_rank: LoraRank = None,
     thinking: Thinking = None,
     chat_template: ChatTemplate = None,
+    image: Annotated[
+        str | None, Option(help='A table\'s column of pictures, or "" to use none.')
+    ] = None,
+    image_size: Annotated[
+        int | None, Option(help="The longer side that pictures are shrunk to. Default: 512")
+    ] = None,
     reward: Rewards = None,
     tool: Tools = None,
     teacher: Annotated[
@@ -97,14 +103,13 @@ def train(
     saved = run.record
     source = task or (saved.task.source.source if saved.task.source else "")
     options = saved.task.source.options if saved.task.source else {}
+    columns = given(prompt=prompt, answer=answer, image=image)
     with progress_output(as_json):
         if reward or tool or ".py:" in source or "tools" in options:
             # A user's file may import transformers, and Unsloth must be imported first.
             choose(backend or saved.environment.backend or None)
         api.train(
-            task_for(
-                run, task, **given(prompt=prompt, answer=answer, system=system, tools=tool or None)
-            ),
+            task_for(run, task, **columns, **given(system=system, tools=tool or None)),
             run,
             rewards=load_rewards(reward),
             teachers=teachers,
@@ -116,6 +121,7 @@ def train(
             thinking=thinking,
             chat_template=chat_template,
             adapter=adapter,
+            image_size=image_size,
         )
     if ranks.index() > 0:
         return

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from textwrap import wrap
 
 from kit.evaluation.results import Evaluation
 from kit.evaluation.scale import is_pass_or_fail
 from kit.evaluation.text import printable
+from kit.pictures import SHOWN
 from kit.templating import render, shortened
 
 _COLUMN = 46  # two of these fit a terminal that is 100 characters wide
@@ -28,6 +29,7 @@ class Change:
     after: str
     score_before: float
     score_after: float
+    picture: str | None = field(default=None, repr=False)  # of the question, as SVG
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ def changes_between(
             _replies(new, place),
             old.scores[place],
             new.scores[place],
+            episode.get("picture") if SHOWN in prompt else None,
         )
 
     known = old.successes and new.successes and any([*old.successes, *new.successes])

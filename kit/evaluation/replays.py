@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from kit.pictures import as_svg, pictures_in
 from kit.rewards.answers import gold
 from kit.rewards.extract import as_text, final_answer, normalise
-from kit.rollout import State, pictures_of, text_of
+from kit.rollout import State, pictures_of, shown_text
 from kit.types import Episode, Task
 
 IN_FULL = 12  # Later episodes keep every reply, but not the bulk that replaying them would give.
@@ -22,9 +23,11 @@ def replay_of(task: Task, episode: Episode, score: float, in_full: bool) -> Repl
     pictures: list[str | None] = [None] * (len(episode.turns) + 1)
     if in_full:
         pictures = pictures_of(task, State(problem), episode.turns)
+    else:  # a comparison may show any question whose reply has changed
+        pictures[0] = as_svg(pictures_in(first.prompt), 96)
     turns = [
         {
-            "prompt": text_of(turn.prompt) if in_full or turn is first else "",
+            "prompt": shown_text(turn.prompt) if in_full or turn is first else "",
             "reply": turn.reply.text,
             "reward": turn.step.reward,
             "truncated": turn.reply.truncated,
@@ -33,7 +36,7 @@ def replay_of(task: Task, episode: Episode, score: float, in_full: bool) -> Repl
         }
         for turn, picture in zip(episode.turns, pictures[1:], strict=True)
     ]
-    asked = [message["content"] for message in first.prompt if message["role"] == "user"]
+    asked = [shown_text([message]) for message in first.prompt if message["role"] == "user"]
     answer = problem.data.get("answer")
     return {
         "index": problem.index,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kit import hardware
 from kit.evaluation import behaviour
+from kit.model.small_files import can_see
 from kit.rewards.origin import origin
 from kit.runs.record import (
     Environment,
@@ -20,6 +21,7 @@ from kit.runs.record import (
     TaskSource,
 )
 from kit.tasks.data.dataset import DatasetTask
+from kit.tasks.load import shows_pictures
 from kit.tasks.mixture import parts_of
 from kit.tasks.tools import ToolTask, questions_of
 from kit.types import Reward, Task
@@ -41,6 +43,7 @@ def describe(policy: LoraPolicy, task: Task, saved: RunRecord) -> dict[str, Any]
             load_in_4bit=loaded.load_in_4bit,
             max_length=loaded.max_length,
             fingerprint=_fingerprint(Path(loaded.name)),
+            image_size=loaded.image_size * can_see(policy.model.config),
             thinking=loaded.thinking,
             chat_template=loaded.chat_template,
             adapter=loaded.adapter,
@@ -51,6 +54,7 @@ def describe(policy: LoraPolicy, task: Task, saved: RunRecord) -> dict[str, Any]
             source=TaskSource(**task.source) if task.source else None,
             fingerprint=str(task.fingerprint),
             split_by_wording=saved.task.split_by_wording,
+            pictures=bool(policy.renderer.vision) and shows_pictures(task),
             rows=task.size("train") or 0,
             system=task.system,
             reply=[questions_of(part).reply for part in parts_of(task).values()],

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kit.config import Config
+from kit.pictures import pictures_in
 from kit.rollout import first_prompt, text_of
 from kit.types import KitError, Problem, Query, Task
 
@@ -22,11 +23,12 @@ def check_prompts(policy: LoraPolicy, task: Task, config: Config) -> None:
     """Check the first prompt of each problem. Later turns depend on the replies."""
     reply_tokens = config.sampling(task).max_new_tokens
     room = policy.loaded.max_length - reply_tokens - _TEMPLATE_TOKENS
+    per_picture = max(policy.loaded.image_size // 14, 32) ** 2  # more than any model takes
     deadline = time.monotonic() + _MOST_SECONDS
     for problem in _problems(task, config):
         messages = first_prompt(task, problem)
         # A token is at least a byte long, so most prompts needn't be tokenised.
-        if len(text_of(messages).encode()) > room:
+        if len(text_of(messages).encode()) + per_picture * len(pictures_in(messages)) > room:
             try:
                 policy.check_length(policy.renderer.prompt(Query(messages)), reply_tokens)
             except KitError as error:

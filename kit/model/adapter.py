@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from peft import LoraConfig, get_peft_model
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from kit.types import KitError
 
@@ -21,7 +23,29 @@ Weights = Mapping[str, Tensor]
 
 NAME = "default"  # of the adapter that trains. A KL reference or a teacher has another.
 
+# These read the weights of two projections without calling them, which would pass LoRA by.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _NOT_SAVED = re.compile(r"(?<=magnitude_vector)\.default\.weight|\.default\b")
+
+
+def with_lora(model: Any, rank: int, alpha: float, layers: Sequence[str] | str | None) -> Any:
+    """Put a new adapter on `layers`, or on every linear one of the language model but its head."""
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    linear = {m for m in decoder.modules() if isinstance(m, torch.nn.Linear | Conv1D)} - {head}
+    # A router that is a linear layer returns more than a product.
+    linear = {m for m in linear if "router" not in type(m).__name__.lower()}
+    names = {name for name, module in model.named_modules() if module in linear}
+    if model.config.model_type in _MAMBAS:
+        names = {name for name in names if not name.endswith((".out_proj", ".dt_proj"))}
+    kinds = sorted({name.rpartition(".")[2] for name in names})
+    targets: list[str] | str = kinds
+    if any(n.rpartition(".")[2] in kinds and n not in names for n, _ in model.named_modules()):
+        paths = {re.sub(r"\.\d+(?=\.)", r".\\d+", name) for name in names}  # and not in a tower
+        targets = "|".join(sorted(paths))
+    own = {"r": rank, "lora_alpha": alpha, "target_modules": layers or targets}
+    config = LoraConfig(task_type="CAUSAL_LM", **own)
+    config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in linear)
+    return get_peft_model(model, config)
 
 
 def parameters(model: Any) -> dict[str, Tensor]:
@@ -92,7 +116,7 @@ def assign(model: Any, weights: Weights) -> None:
     present = parameters(model)
     if {n: p.shape for n, p in present.items()} != {n: w.shape for n, w in weights.items()}:
         raise KitError(
-            "That adapter doesn't fit this model. Load the model and lora_rank named in run.json."
+            "That adapter doesn't fit this model. Load the run's own, with kit.load_model(RUN)."
         )
     for name, parameter in present.items():
         parameter.copy_(weights[name])

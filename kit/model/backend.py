@@ -10,7 +10,7 @@ import os
 import sys
 from typing import Any
 
-from kit.hardware import default_backend
+from kit.hardware import default_backend, on_apple_silicon
 from kit.types import KitError
 
 BACKENDS = ("unsloth", "transformers")
@@ -18,10 +18,12 @@ _RESTART = "Restart Python (in Colab: Runtime > Restart session)"
 
 
 # On import, torchao warns about its own enums and bitsandbytes about an unused kernel. On a GPU,
-# Unsloth prints a banner each time that any trainer starts.
+# Unsloth prints a banner each time that any trainer starts. SmolVLM's config warns about
+# a default that it doesn't use.
 _NOISE = {
     "torch.utils._pytree": "an Enum subclass",
     "bitsandbytes.backends.cpu.ops": "gemm_4bit",
+    "transformers.configuration_utils": "and 31999), got 128002",
     "transformers.trainer": "==((====))==",
 }
 
@@ -35,6 +37,8 @@ def choose(backend: str | None) -> str:
     backend = backend if backend and backend != "auto" else default_backend()
     if backend not in BACKENDS:
         raise KitError(f"There is no back end {backend!r}. Use auto, {' or '.join(BACKENDS)}.")
+    if backend == "unsloth" and on_apple_silicon():
+        raise KitError('On Apple Silicon, Unsloth has no torch models. Use backend="transformers".')
     for name in _NOISE:
         logging.getLogger(name).addFilter(_matters)
     os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")  # its request can stall for minutes

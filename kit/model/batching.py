@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -26,11 +27,14 @@ def packed(sequences: Sequence[Tokens], budget: int) -> Iterator[range]:
         yield range(start, len(sequences))
 
 
-def padded(sequences: Sequence[Tokens], budget: int, extra: int = 0) -> Iterator[range]:
-    """The same for the plain path, where each sequence is a row as long as the longest."""
-    rows = max(budget // (max(map(len, sequences), default=1) + extra), 1)
-    for start in range(0, len(sequences), rows):
-        yield range(start, min(start + rows, len(sequences)))
+def greedy(items: Sequence[T], size: Callable[[Sequence[T]], int], budget: int) -> Iterator[range]:
+    """Cut items into runs whose size fits the budget."""
+    start = 0
+    while start < len(items):
+        ends = range(start + 2, min(start + budget, len(items)) + 1)
+        end = start + 1 + bisect(ends, budget, key=lambda end: size(items[start:end]))
+        yield range(start, end)
+        start = end
 
 
 @dataclass

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from kit.model import families
+from kit.model.head import Head
 from kit.model.linear import Merged, Projection, merged
-from kit.model.products import compact, prepared
 
 # Takes a layer's number, [tokens, heads of q, k and v, head size] and the layer's window.
 Attention = Callable[[int, Tensor, int | None], Tensor]
@@ -41,6 +41,7 @@ class Shape:
 @dataclass(frozen=True)
 class Layer:
     kind: str  # full_attention or sliding_attention
+    rope: str  # its kind, or "" if it doesn't rotate
     qkv: Any
     out: Any
     gate_up: Any
@@ -53,6 +54,11 @@ class Layer:
         parts = ("qkv", "out", "gate_up", "down")
         whole: dict[str, Any] = {name: merged(getattr(self, name)) for name in parts}
         return replace(self, **whole)
+
+
+def _parts(module: Any, *names: str) -> list[Any]:
+    """Return projections that read one input. A model has them either joined or apart."""
+    return [getattr(module, f"{name}_proj") for name in names if hasattr(module, f"{name}_proj")]
 
 
 def _length(x: Tensor, epsilon: Tensor) -> Tensor:
@@ -104,14 +110,13 @@ class Decoder:
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         base = model.get_base_model()
-        config = self.config = base.config
+        config = self.config = base.config.get_text_config()
         self.family = families.FAMILIES[config.model_type]
-        self.dtype = dtype
-        self.embedding = base.get_input_embeddings()  # Gemma's also scales what it looks up
-        self.head: Tensor = base.get_output_embeddings().weight.detach().to(dtype)
-        self.device = self.head.device
-        self._apply_head = prepared(self.head, compact(self.head))
-        self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.dtype, self.head = dtype, Head(base, dtype)
+        self.device = self.head.weight.device
+        self._embedding = base.get_input_embeddings()  # Gemma's also scales what it looks up
+        self._on_embedding = getattr(config, "embedding_multiplier", 1)
+        self._on_residual = getattr(config, "residual_multiplier", 1)
         self.activation = ACT2FN[
             getattr(config, "hidden_activation", None) or config.hidden_act
         ].forward
@@ -122,31 +127,37 @@ class Decoder:
             n: torch.tensor((n * config.rms_norm_eps) ** 0.5, device=self.device)
             for n in (config.hidden_size, size)
         }
-        self._ropes = {kind: self._rope(kind) for kind in set(kinds)}
-        self._modules = list(zip(base.model.layers, kinds, strict=True))
-        self._final_gain = self._gain(base.model.norm)
+        rotates = getattr(config, "no_rope_layers", None) or [1] * len(kinds)  # 1 is with RoPE
+        ropes = [kind * flag for kind, flag in zip(kinds, rotates, strict=False)]
+        self._ropes = {rope: self._rope(rope) for rope in set(ropes)}
+        self._rotated = 2 * len(families.rope(config, kinds[0])[0])  # of a head's numbers
+        self._modules = list(zip(base.get_decoder().layers, kinds, ropes, strict=True))
+        self._final_gain = self._gain(base.get_decoder().norm)
 
     def layers(self, adapter: str | None) -> list[Layer]:
         """Return the layers with one of the model's adapters, or with none."""
-        return [self._layer(module, kind, adapter) for module, kind in self._modules]
+        return [self._layer(module, kind, rope, adapter) for module, kind, rope in self._modules]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        x: Tensor = self._embedding(ids).detach().float()
+        return x if self._on_embedding == 1 else x * self._on_embedding
 
     def forward(
         self,
         layers: Sequence[Layer],
-        tokens: Tensor,
+        x: Tensor,
         positions: Tensor,
         attention: Attention,
         project: Project = apply,
         checkpointing: bool = False,
     ) -> Tensor:
-        """Return the last hidden states of a flat row of tokens: [tokens, hidden size]."""
-        x: Tensor = self.embedding(tokens).detach().float()
+        """Return the last hidden states for a flat row of embeddings: [tokens, hidden size]."""
         rotations = {}
         for kind, (frequencies, factor) in self._ropes.items():
             angles = positions.view(-1, 1, 1) * frequencies
             rotations[kind] = angles.cos().mul_(factor), angles.sin().mul_(factor)
         for number, layer in enumerate(layers):
-            run = partial(self._block, number, layer, rotations[layer.kind], attention, project)
+            run = partial(self._block, number, layer, rotations[layer.rope], attention, project)
             x = checkpoint(run, x, use_reentrant=False) if checkpointing else run(x)
         return self._normalize(x) * self._final_gain
 
@@ -160,6 +171,8 @@ class Decoder:
         x: Tensor,
     ) -> Tensor:
         def add(projection: Any, inputs: Tensor, gain: Tensor | None) -> Tensor:
+            if self._on_residual != 1:
+                return x.add(project(projection, inputs, None), alpha=self._on_residual)
             if gain is None:
                 return project(projection, inputs, x)
             return x + self._normalize(project(projection, inputs, None).float()) * gain
@@ -169,7 +182,7 @@ class Decoder:
         if layer.qk_gain is not None:
             qk, v = qkv.float().tensor_split([len(layer.qk_gain)], dim=1)
             qkv = torch.cat([self._normalize(qk) * layer.qk_gain, v], dim=1)
-        qkv = torch.addcmul(qkv * cos, qkv.roll(size // 2, -1), sin)
+        qkv = torch.addcmul(qkv * cos, self._partners(qkv), sin)
         window = self.config.sliding_window if layer.kind == "sliding_attention" else None
         x = add(layer.out, attention(number, qkv, window), layer.out_gain)
 
@@ -177,11 +190,12 @@ class Decoder:
         gate = _Gate.apply if gate_up.requires_grad else _gated
         return add(layer.down, gate(gate_up, self.activation), layer.down_gain)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.cap(self._apply_head(hidden.to(self.dtype), None).float())
-
-    def cap(self, logits: Tensor) -> Tensor:
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+    def _partners(self, heads: Tensor) -> Tensor:
+        """Return the number that each of a head's is rotated with."""
+        if self._rotated == heads.shape[-1]:
+            return heads.roll(self._rotated // 2, -1)
+        first, second, rest = heads.tensor_split([self._rotated // 2, self._rotated], dim=-1)
+        return torch.cat([second, first, rest], dim=-1)
 
     def _normalize(self, x: Tensor) -> Tensor:
         epsilon = self._epsilons[x.shape[-1]]
@@ -198,15 +212,24 @@ class Decoder:
 
         Values don't rotate, and the queries' factor includes the scale of attention's scores.
         """
-        frequencies, factor = families.rope(self.config, kind)
-        shape = self.shape
-        scale = getattr(self.config, "query_pre_attn_scalar", shape.head_size) ** -0.5
+        config, shape = self.config, self.shape
+        frequencies, factor = families.rope(config, kind) if kind else (torch.zeros(0), 1.0)
+        still = torch.zeros(shape.head_size - 2 * len(frequencies))
+        factors = torch.cat([torch.full((2 * len(frequencies),), factor), still + 1])
+        frequencies = torch.cat([-frequencies, frequencies, still])
+        scale = getattr(config, "query_pre_attn_scalar", shape.head_size) ** -0.5
+        scale = getattr(config, "attention_multiplier", scale)
         counts = torch.tensor([shape.heads, shape.kv_heads, shape.kv_heads])
-        by_head = torch.tensor([[1, factor * scale], [1, factor], [0, 1.0]])
-        rotates, factors = by_head.repeat_interleave(counts, dim=0).to(self.device).chunk(2, dim=1)
-        return torch.cat([-frequencies, frequencies]).to(self.device) * rotates, factors
 
-    def _layer(self, module: Any, kind: str, adapter: str | None) -> Layer:
+        def by_head(*of_q_k_v: Tensor) -> Tensor:
+            return torch.stack(of_q_k_v).repeat_interleave(counts, dim=0).to(self.device)
+
+        return (
+            by_head(frequencies, frequencies, frequencies * 0),
+            by_head(factors * scale, factors, torch.ones_like(factors)),
+        )
+
+    def _layer(self, module: Any, kind: str, rope: str, adapter: str | None) -> Layer:
         attention, mlp, family = module.self_attn, module.mlp, self.family
         before_mlp = "pre_feedforward" if family.post_norms else "post_attention"
         qk_gain = None
@@ -218,12 +241,13 @@ class Decoder:
         def gain(name: str) -> Tensor:
             return self._gain(getattr(module, f"{name}_layernorm"))
 
-        qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+        qkv, gate_up = _parts(attention, "qkv", "q", "k", "v"), _parts(mlp, "gate_up", "gate", "up")
         return Layer(
             kind,
+            rope,
             qkv=Projection(qkv, gain("input"), self.dtype, adapter),
             out=Projection([attention.o_proj], None, self.dtype, adapter),
-            gate_up=Projection([mlp.gate_proj, mlp.up_proj], gain(before_mlp), self.dtype, adapter),
+            gate_up=Projection(gate_up, gain(before_mlp), self.dtype, adapter),
             down=Projection([mlp.down_proj], None, self.dtype, adapter),
             qk_gain=qk_gain,
             out_gain=gain("post_attention") if family.post_norms else None,

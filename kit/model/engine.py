@@ -1,22 +1,25 @@
-"""The fast path: sampling and scoring in which whatever sequences share is computed once."""
+"""The fast engine: sampling and scoring in which whatever sequences share is computed once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kit.model import adapter, batching, score
+from kit.model import adapter, batching, families, score
 from kit.model.activations import ActivationCache
 from kit.model.attention import TreeAttention
 from kit.model.decode import Decoding, Grid, Pace
 from kit.model.decoder import Decoder, Layer, Project, apply
+from kit.model.general import GeneralEngine
 from kit.model.kv_cache import KVCache
 from kit.model.sample import Completion, Replies, Request
 from kit.model.tree import Pair, Prefix, Tokens, Tree, inputs_of
+from kit.model.vision import Vision, has_pictures, plain
 from kit.types import Sampling
 
 
@@ -42,7 +45,7 @@ class Work:
 
 
 class _Rows:
-    """The fast path's side of decoding. `run` gives a tree that has some prompts in it."""
+    """The fast engine's side of decoding. `run` gives a tree that has some prompts in it."""
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class _Rows:
         self.decoder, self.run, self.project = engine.decoder, run, project
         self.layers = engine.layers(engine.merge)
         self.cache = KVCache(engine.decoder.shape, grid, engine.dtype, engine.device)
-        self.arrange, self.logits = self.cache.arrange, engine.decoder.logits
+        self.arrange, self.logits = self.cache.arrange, engine.decoder.head
 
     def admit(self, prompts: Mapping[int, Tokens]) -> Tensor:
         slots, sequences, hidden = [*prompts], [*prompts.values()], []
@@ -66,21 +69,26 @@ class _Rows:
 
     def forward(self, replies: Replies, rows: int, length: int) -> Tensor:
         positions = self.cache.begin(replies, rows, length)
-        tokens = replies.last.index_select(0, replies.cell_of_row[:rows])
-        return self.decoder.forward(self.layers, tokens, positions, self.cache, self.project)
+        x = self.decoder.embed(replies.last.index_select(0, replies.cell_of_row[:rows]))
+        return self.decoder.forward(self.layers, x, positions, self.cache, self.project)
 
 
 class Engine:
     """With `merge`, LoRA is merged into a copy of the weights each time that it changes.
 
-    Decoding then takes one product for each projection, and so does training in fp32.
+    Decoding then takes one product for each projection, and so does training in fp32. The few
+    inputs that it can't serve go to the `general` engine, which is built when one first comes.
     """
 
-    name = "fast path"
+    name = "fast engine"
     is_exact = False  # whether sampling's numbers are scoring's. The self-test finds out.
     fallback = ""  # what it had to give up
 
-    def __init__(self, model: Any, dtype: torch.dtype, merge: bool) -> None:
+    general: Callable[[], GeneralEngine]
+
+    def __init__(
+        self, model: Any, dtype: torch.dtype, merge: bool, vision: Vision | None = None
+    ) -> None:
         self.decoder, self.merge = Decoder(model, dtype), merge
         self.model, self.dtype, self.device = model, dtype, self.decoder.device
         self.pace = Pace(1 if self.device.type == "cpu" else 8)
@@ -89,9 +97,26 @@ class Engine:
         self._parameters = list(adapter.parameters(model).values())
         self._weights = torch.empty(0, device=self.decoder.device)
         self._merged: list[Layer] = []
+        self.vision, self._longest = vision, families.longest(self.decoder.config)
+        self._sees = bool(vision) and model.config.model_type in families.PLAIN_PICTURES
 
-    def batches(self, sequences: Sequence[Tokens], budget: int) -> Iterator[range]:
-        return batching.packed(sequences, budget)
+    @cached_property
+    def _general(self) -> GeneralEngine:
+        return self.general()
+
+    def _serves(self, sequences: Sequence[Tokens], more: int = 0) -> bool:
+        fits = max(map(len, sequences), default=0) + more <= self._longest
+        return fits and (self._sees or not has_pictures(sequences))
+
+    def size(self, pairs: Sequence[Pair]) -> int:
+        """Return how many tokens' activations a backward pass holds."""
+        sequences = [*map(inputs_of, pairs)]
+        return len(Tree().add(sequences)) if self._serves(sequences) else self._general.size(pairs)
+
+    def batches(self, pairs: Sequence[Pair], budget: int) -> Iterator[range]:
+        if self._serves(sequences := [*map(inputs_of, pairs)]):
+            return batching.packed(sequences, budget)
+        return self._general.batches(pairs, budget)
 
     def generate(
         self,
@@ -108,6 +133,8 @@ class Engine:
         there is room for the replies too, so are their activations.
         """
         weights, limit = self._refresh(), sampling.max_new_tokens
+        if not self._serves([*{prompt for prompt, _ in requests}], limit):
+            return self._general.generate(requests, sampling, stop, budget)
         # Prompts that are being run take about twice their keys and values, beside the grid's.
         at_once, room = budget.cached // 8, budget.grid
         grid = Grid.of(requests, limit, room)
@@ -155,6 +182,8 @@ class Engine:
         entropy: score.Entropy = "none",
     ) -> Tensor:
         """Return each reply token's log-probability and entropy: [pairs, longest reply, 2]."""
+        if not self._serves([*map(inputs_of, pairs)]):
+            return self._general.scores(pairs, temperature, None, checkpointing, entropy)
         weights = self._refresh()
         if work and not (work.has_graph and work.weights is weights):
             work = None
@@ -163,8 +192,10 @@ class Engine:
         project: Project = apply
         if work and work.replies:
             project = work.replies.replay(pairs, tree, len(work.prompts.tree))
-        run = self._run(tree, past, project, checkpointing)
-        return score.scores(self.decoder, run, pairs, temperature, entropy)
+        hidden = self._run(tree, past, project, checkpointing).hidden
+        nodes = [node for pair in pairs for node in tree.paths[inputs_of(pair)][len(pair[0]) - 1 :]]
+        replies = [reply for _, reply in pairs]
+        return score.of_hidden(self.decoder.head, hidden, nodes, replies, temperature, entropy)
 
     def _run(
         self, tree: Tree, past: Prefix | None, project: Project = apply, checkpointing: bool = False
@@ -174,10 +205,13 @@ class Engine:
         if past and start == len(tree):
             return Prefix(tree, past.hidden, past.cache)
         attention = TreeAttention(tree, start, past.cache if past else (), self.decoder)
-        tokens = torch.tensor(tree.tokens[start:], device=device)
+        tokens = tree.tokens[start:]
+        x = self.decoder.embed(torch.tensor(plain(tokens), device=device))
+        if self.vision and min(tokens) < 0:
+            x = self.vision.embedded(tokens, x)
         positions = torch.tensor(tree.positions[start:], device=device)
         layers = self.layers(self._trains_merged)
-        hidden = self.decoder.forward(layers, tokens, positions, attention, project, checkpointing)
+        hidden = self.decoder.forward(layers, x, positions, attention, project, checkpointing)
         hidden = torch.cat([past.hidden, hidden]) if past else hidden
         return Prefix(tree, hidden, list(attention.cache.values()))
 

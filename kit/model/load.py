@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import io
 import os
+from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +17,15 @@ from kit.display import waiting
 from kit.hardware import Hardware, Precision, detect
 from kit.model import backend as backends
 from kit.model.cache import cache_first, resolved
-from kit.model.small_files import chat_tokenizer, read_config, read_tokenizer, template_text
+from kit.model.small_files import (
+    can_see,
+    chat_tokenizer,
+    model_class,
+    read_config,
+    read_processor,
+    read_tokenizer,
+    template_text,
+)
 from kit.types import KitError
 
 if TYPE_CHECKING:
@@ -24,7 +34,6 @@ if TYPE_CHECKING:
 _RANK = 16
 _MAX_LENGTH = 4096
 _SECONDS_EACH = 3e-8  # a rough time to download and load a parameter
-_LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def load_model(
@@ -35,10 +44,12 @@ def load_model(
     precision: str | None = None,
     lora_rank: int = _RANK,
     lora_alpha: int = 32,
+    lora_layers: Sequence[str] | str | None = None,
     max_length: int = _MAX_LENGTH,
     thinking: bool | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    image_size: int = 512,
 ) -> LoraPolicy:
     """Load a chat model, by Hub name or from a folder, with a new LoRA adapter.
 
@@ -46,16 +57,21 @@ def load_model(
     adapter, as `name` or as `adapter`, is trained on from its own weights. What is left as None
     follows the machine. `max_length` bounds a prompt and its reply together. `thinking` is the chat
     template's switch, and `chat_template` is Jinja text, its file, or a model that has it.
+    `lora_layers` is PEFT's `target_modules`, and by default every linear layer of the language
+    model. A model that sees gets pictures of at most `image_size` pixels a side.
     """
     if precision and precision not in get_args(Precision):
         raise KitError(f"There is no precision {precision!r}. Use fp32, fp16 or bf16.")
     if lora_rank < 1:
         raise KitError(f"lora_rank is {lora_rank}, but it must be at least 1.")
+    if not (isinstance(image_size, int) and 32 <= image_size <= 4096):
+        raise KitError(f"image_size is {image_size!r}, but it must be from 32 to 4096 pixels.")
     if thinking not in (None, True, False):
         raise KitError(f"thinking is {thinking!r}, but it must be True or False.")
     with waiting("Importing the training libraries", seconds=20):
         backend = backends.choose(backend)
         from kit.model import own_adapter
+        from kit.model.adapter import with_lora
         from kit.model.build import build_policy
         from kit.model.policy import Loaded
         from kit.model.sample import NotFinite
@@ -69,7 +85,11 @@ def load_model(
     if lora_rank not in (_RANK, rank):
         print(f"The adapter keeps its own rank, {rank}, so lora_rank={lora_rank} isn't used.")
     template = template_text(chat_template) if chat_template else ""
-    config, words = read_config(name), chat_tokenizer(name, folder, template)
+    config = read_config(name)
+    if can_see(config) and not hardware.gpu:  # there, Unsloth would load only the text model
+        backend = "transformers"
+    processor = read_processor(name, image_size) if can_see(config) else None
+    words = chat_tokenizer(name, folder, template, processor)
     Template(words, bool(thinking))  # refuses a wrong choice before the download
 
     parameters = _parameters(config)
@@ -79,21 +99,24 @@ def load_model(
         precision or hardware.precision,
         _needs_4bit(config, parameters, hardware) if load_in_4bit is None else load_in_4bit,
         hardware,
-        min(max_length, getattr(config, "max_position_embeddings", max_length)),
+        min(max_length, getattr(config.get_text_config(), "max_position_embeddings", max_length)),
         thinking=bool(thinking),
         chat_template=template,
         adapter=own,
+        image_size=image_size,
     )
-    lora = None if folder else {"r": lora_rank, "lora_alpha": lora_alpha, "lora_dropout": 0.0}
     loader = _with_unsloth if backend == "unsloth" else _with_transformers
 
     def load(how: Loaded) -> LoraPolicy:
         with waiting(f"Loading {Path(name).name}", seconds=10 + parameters * _SECONDS_EACH):
-            model, tokenizer = cache_first(name, partial(loader, how=how, lora=lora))
-            model = own_adapter.attach(model, folder) if folder else model
+            model = cache_first(name, partial(loader, how=how, config=config))
+            if folder:
+                model = own_adapter.attach(model, folder)
+            else:
+                model = with_lora(model, lora_rank, lora_alpha, lora_layers)
             # It may have come from the cache's folder, which shouldn't be saved as its name.
             model.config.name_or_path = model.peft_config["default"].base_model_name_or_path = name
-            return build_policy(model, words if folder or template else tokenizer, how)
+            return build_policy(model, words, how, processor)
 
     if loaded.precision == "fp16":
         with suppress(NotFinite):
@@ -115,10 +138,15 @@ def _is_quantized(config: Any) -> bool:
 
 def _parameters(config: Any) -> int:
     import torch
-    from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
-        return int(AutoModelForCausalLM.from_config(config).num_parameters())
+        try:
+            return int(model_class(config).from_config(copy.deepcopy(config)).num_parameters())
+        except ValueError as error:
+            raise KitError(
+                f"{config.name_or_path} is a `{config.model_type}` model, which doesn't continue "
+                "text. Use a chat model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            ) from error
 
 
 def _needs_4bit(config: Any, parameters: int, hardware: Hardware) -> bool:
@@ -129,7 +157,7 @@ def _needs_4bit(config: Any, parameters: int, hardware: Hardware) -> bool:
     return hardware.needs_4bit(parameters)
 
 
-def _with_unsloth(source: str, how: Loaded, lora: dict[str, Any] | None) -> tuple[Any, Any]:
+def _with_unsloth(source: str, how: Loaded, config: Any) -> Any:
     from kit.model.build import DTYPES
 
     loader, options = backends.unsloth().FastLanguageModel, dict[str, Any]()
@@ -137,7 +165,7 @@ def _with_unsloth(source: str, how: Loaded, lora: dict[str, Any] | None) -> tupl
         card = int(os.environ.get("LOCAL_RANK", 0))
         options |= {"device_map": {"": card}, "offload_embedding": False}
     with redirect_stdout(io.StringIO()):  # its banner, which would repeat for each model
-        model, tokenizer = loader.from_pretrained(
+        model, _ = loader.from_pretrained(
             source,
             max_seq_length=how.max_length,
             dtype=DTYPES[how.precision],
@@ -146,30 +174,19 @@ def _with_unsloth(source: str, how: Loaded, lora: dict[str, Any] | None) -> tupl
             use_exact_model_name=True,  # and not Unsloth's own copy of it
             **options,
         )
-        if lora:
-            model = loader.get_peft_model(
-                model, target_modules=_LINEAR, use_gradient_checkpointing=False, **lora
-            )
-    return model, tokenizer
+    return model
 
 
-def _with_transformers(source: str, how: Loaded, lora: dict[str, Any] | None) -> tuple[Any, Any]:
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+def _with_transformers(source: str, how: Loaded, config: Any) -> Any:
+    from transformers import BitsAndBytesConfig
 
     from kit.model.build import DTYPES
 
-    tokenizer, dtype = AutoTokenizer.from_pretrained(source), DTYPES[how.precision]
-    options = {}
-    if how.load_in_4bit and not _is_quantized(AutoConfig.from_pretrained(source)):
+    dtype, options = DTYPES[how.precision], {}
+    if how.load_in_4bit and not _is_quantized(config):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
     device = int(os.environ.get("LOCAL_RANK", 0)) if how.hardware.gpu else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(
-        source, dtype=dtype, device_map={"": device}, **options
-    )
-    if lora:
-        config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **lora)
-        model = get_peft_model(model, config)
-    return model, tokenizer
+    loader = model_class(config)
+    return loader.from_pretrained(source, dtype=dtype, device_map={"": device}, **options)

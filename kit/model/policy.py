@@ -20,11 +20,12 @@ from kit.messages import continued, read_reply, with_system
 from kit.model import adapter
 from kit.model.batching import Budget
 from kit.model.engine import Engine
-from kit.model.plain import PlainEngine
+from kit.model.general import GeneralEngine
 from kit.model.renderer import Renderer
 from kit.model.sampler import Recording, Sampler
 from kit.model.scorer import Scorer
 from kit.model.tree import Tokens
+from kit.pictures import Picture, joined, placed
 from kit.progress import FractionalBar
 from kit.seeds import seed_of
 from kit.tools.toolbox import Toolbox, Tools
@@ -48,6 +49,7 @@ class Loaded:
     chat_template: str = ""  # if it isn't the model's own
     adapter: str = ""  # the user's own, which training starts from
     adapter_fingerprint: str = ""
+    image_size: int = 512
 
 
 def _checked(prompt: object, number: int) -> Prompt:
@@ -55,7 +57,7 @@ def _checked(prompt: object, number: int) -> Prompt:
         return prompt
     messages = list(prompt) if isinstance(prompt, list | tuple) else []
     if messages and all(isinstance(m, Mapping) and "role" in m for m in messages):
-        return messages
+        return [*map(joined, messages)]
     raise KitError(
         f"Prompt {number} is {reprlib.repr(prompt)}. Give text, or a list of messages such as "
         '[{"role": "user", "content": "Hello"}].'
@@ -80,7 +82,7 @@ class LoraPolicy:
         model: Any,
         renderer: Renderer,
         loaded: Loaded,
-        engine: Engine | PlainEngine,
+        engine: Engine | GeneralEngine,
         budget: Budget,
     ) -> None:
         self.model, self.renderer, self.tokenizer = model, renderer, renderer.tokenizer
@@ -103,24 +105,25 @@ class LoraPolicy:
         *,
         system: str | None = None,
         tools: Tools = (),
+        image: Any = None,
     ) -> Any:
         """Return the reply to a prompt, or a list of replies to a list of prompts.
 
         A prompt is text, or a conversation as a list of messages. `system` and `max_new_tokens`
         default to those of the run that the policy was loaded from, or last used with. The model
         may call the functions in `tools`, and the reply is then what it says after their results.
+        Each prompt asks about `image`, which is a file, a PIL image or a list of them.
         """
         items: list[Any] = [prompt]
         if isinstance(prompt, Iterable) and not isinstance(prompt, str):
             items = list(prompt)
         is_conversation = bool(items) and isinstance(items[0], Mapping)
-        replies = self.answer(
-            [items] if is_conversation else items,
-            max_new_tokens,
-            temperature,
-            system,
-            Toolbox(tools),
-        )
+        prompts = [items] if is_conversation else items
+        if image is not None:
+            shown = [*map(Picture.of, image if isinstance(image, list | tuple) else [image])]
+            checked = (with_system(_checked(p, n), "") for n, p in enumerate(prompts, 1))
+            prompts = [placed(messages, shown) for messages in checked]
+        replies = self.answer(prompts, max_new_tokens, temperature, system, Toolbox(tools))
         texts = [reply.text for reply in replies]
         return texts[0] if is_conversation or isinstance(prompt, str) else texts
 
@@ -218,7 +221,8 @@ class LoraPolicy:
     def files(self, prompt: Sequence[Message]) -> dict[str, bytes]:
         """Return the files of the adapter and its tokenizer, for writing prompts like this one."""
         with tempfile.TemporaryDirectory() as folder:
-            self.tokenizer.save_pretrained(folder)
+            vision = self.renderer.vision
+            (vision.processor if vision else self.tokenizer).save_pretrained(folder)
             saved = {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file()}
         saved["chat_template.jinja"] = self.renderer.template.source(prompt).encode()
         return adapter.files(self.model, self.loaded.name) | saved

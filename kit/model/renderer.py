@@ -5,16 +5,28 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import dropwhile, takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from kit.hardware import Hardware
 from kit.messages import Parsed, read_reply, split_prefill, tools_of
 from kit.model.template import MARK, REPLY, USER, Template, calling
 from kit.model.tree import Tokens
-from kit.types import Message, Query, Reply
+from kit.pictures import pictures_in
+from kit.types import KitError, Message, Query, Reply
+
+if TYPE_CHECKING:
+    from kit.model.vision import Vision
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, stop: Collection[int], thinking: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop: Collection[int],
+        thinking: bool = False,
+        vision: Vision | None = None,
+    ) -> None:
+        self.vision = vision
         self.tokenizer, self.template = tokenizer, Template(tokenizer, thinking)
         self.thinks = self.template.thinks
         # A template may close a turn with a token that the model's configs don't list. In some,
@@ -37,9 +49,13 @@ class Renderer:
     def encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
+    def _with_pictures(self, text: str, messages: Sequence[Message]) -> Tokens:
+        pictures = pictures_in(messages)
+        return self.vision.encode(text, pictures) if self.vision and pictures else self.encode(text)
+
     def decode(self, ids: Tokens, begun: str = "") -> str:
         """Return the text of a reply, after the part of it that was `begun` in the prompt."""
-        body = [token for token in ids if token not in self._unwritten]
+        body = [token for token in ids if token >= 0 and token not in self._unwritten]
         if not begun:
             return str(self.tokenizer.decode(body)).removeprefix(self.template.lead)
         # Some tokenizers drop the space before a text's first word.
@@ -79,9 +95,14 @@ class Renderer:
         A conversation extends the very ids that were sampled.
         """
         previous = query.previous
+        if not self.vision and pictures_in(query.messages):
+            raise KitError(
+                f"A prompt has a picture, and this model can't see. Load one that can, such as "
+                f'{Hardware.default_vision_model}. To leave out those of a table, give image="".'
+            )
         if previous is None or not previous.ids:
             text, begun = self.template.prompt(query.messages)
-            return self.encode(text), begun
+            return self._with_pictures(text, query.messages), begun
         messages, prefill = split_prefill(query.messages)
         replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         said = max(i for i in replies if messages[i].get("content") == previous.text)
@@ -91,7 +112,7 @@ class Renderer:
         after = messages[said + 1 :]
         lead = self.template.lead * bool(prefill)
         text, begun = self.template.begin(self._after_reply(before, after) + lead, prefill)
-        glue = self.encode(text)
+        glue = self._with_pictures(text, after)
         if _are_results(after):  # the rest of the stand-in call comes before its turn's end
             glue = tuple(dropwhile(lambda token: token not in self.stop, glue)) or glue
         # The stop token that was sampled stands for the one with which the template ends a turn.

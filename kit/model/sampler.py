@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kit.model.batching import Budget
 from kit.model.engine import Engine, Work
-from kit.model.plain import PlainEngine
+from kit.model.general import GeneralEngine
 from kit.model.sample import Completion, Request
 from kit.model.tree import Pair
 from kit.types import Sampling
@@ -48,7 +48,7 @@ class Recording:
 
 
 class Sampler:
-    def __init__(self, engine: Engine | PlainEngine, budget: Budget) -> None:
+    def __init__(self, engine: Engine | GeneralEngine, budget: Budget) -> None:
         self.engine, self.budget = engine, budget
         self._last_turn: Work | None = None  # the KV cache that a conversation goes on from
 

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from kit.model import adapter
 from kit.model.batching import Budget
 from kit.model.engine import Engine, Work
-from kit.model.plain import PlainEngine
+from kit.model.general import GeneralEngine
 from kit.model.score import Entropy
 from kit.model.tree import Pair, Tree, inputs_of
 
@@ -28,17 +28,13 @@ _LARGEST_WEIGHTS = (2.0**3, 2.0**-2, 2.0**-7)
 _MOST_RATIO = 2.0
 
 
-def _size(pairs: Iterable[Pair]) -> int:
-    return len(Tree().add(map(inputs_of, pairs)))
-
-
 class Scorer:
     """A reply that outgrows the budget has its activations recomputed, to fit.
 
     With `checkpointing`, so do larger batches, where that is less work than running prompts again.
     """
 
-    def __init__(self, model: Any, engine: Engine | PlainEngine, budget: Budget) -> None:
+    def __init__(self, model: Any, engine: Engine | GeneralEngine, budget: Budget) -> None:
         self.engine, self.budget, self.checkpointing = engine, budget, False
         self.gaps: list[Tensor] = []  # between sampled log-probabilities and the last gradient's
         self.parameters = list(adapter.parameters(model).values())
@@ -128,13 +124,11 @@ class Scorer:
         work: Work | None = None,
         entropy: Entropy = "none",
     ) -> Tensor:
-        recompute = _size(pairs) > self.budget.tokens
+        recompute = self.engine.size(pairs) > self.budget.tokens
         return self.engine.scores(pairs, temperature, work, recompute, entropy)
 
     def _batches(self, pairs: list[Pair], tokens: int) -> list[list[Pair]]:
-        return [
-            pairs[b.start : b.stop] for b in self.engine.batches([*map(inputs_of, pairs)], tokens)
-        ]
+        return [pairs[b.start : b.stop] for b in self.engine.batches(pairs, tokens)]
 
     def batches_for_backward(self, pairs: list[Pair]) -> list[list[Pair]]:
         usual = self._batches(pairs, self.budget.tokens)
@@ -142,7 +136,9 @@ class Scorer:
             return usual
 
         def passes(batches: list[list[Pair]]) -> int:
-            return sum(n * (3 if n > self.budget.tokens else 2) for n in map(_size, batches))
+            return sum(
+                n * (3 if n > self.budget.tokens else 2) for n in map(self.engine.size, batches)
+            )
 
         return min(usual, self._batches(pairs, self.budget.checkpointed), key=passes)
 

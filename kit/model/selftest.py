@@ -1,8 +1,9 @@
-"""A check of a loaded model on the machine that it will train on. It takes a second or two."""
+"""Checks an engine on the machine that it will train on. It takes a second or two."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +14,9 @@ from kit.model import adapter
 from kit.model.batching import Budget
 from kit.model.decode import Capture
 from kit.model.engine import Engine
-from kit.model.plain import PlainEngine
+from kit.model.general import GeneralEngine
 from kit.model.sample import NotFinite
+from kit.model.tree import Pair
 from kit.types import Sampling
 
 Encode = Callable[[str], Sequence[int]]  # from a question to a prompt
@@ -26,7 +28,7 @@ _SAMPLING = Sampling(max_new_tokens=4)
 
 @dataclass(frozen=True)
 class Gaps:
-    """How far the fast path is from the model's own forward and backward passes."""
+    """How far an engine is from the model's own forward and backward passes on whole rows."""
 
     sampling: float  # in the mean log-prob of a sampled reply's tokens
     scoring: float  # in a token's log-prob
@@ -35,7 +37,7 @@ class Gaps:
     def beyond(self, limits: Gaps) -> str | None:
         for name, gap in vars(self).items():
             if not gap <= getattr(limits, name):
-                return f"the fast path's {name} differs from the model's own by {gap:.2g}"
+                return f"its {name} differs from the model's own by {gap:.2g}"
         return None
 
 
@@ -43,26 +45,31 @@ class Gaps:
 EXACT, ROUGH = Gaps(2e-3, 2e-3, 1e-2), Gaps(0.25, 0.5, 0.25)
 
 
-def measure(encode: Encode, engine: Engine | PlainEngine, plain: PlainEngine) -> Gaps:
-    """Sample, score and take a gradient as a training step does, and again on the plain path.
-
-    Raises NotFinite if any of it overflows.
-    """
-    model, prompts = plain.model, [tuple(encode(text)) for text in _QUESTIONS]
-    requests = [(prompt, seed) for prompt in prompts for seed in range(2)]
+@contextmanager
+def _nudged(model: Any) -> Iterator[None]:
+    """A new adapter is zero, which would hide a fault in LoRA's part."""
     generator = torch.Generator().manual_seed(0)
-    nudged = {  # a new adapter is zero, which would hide a fault in LoRA's part
+    weights = {
         name: weight + 0.003 * torch.randn(weight.shape, generator=generator)
         for name, weight in adapter.snapshot(model).items()
     }
     eager = torch.compiler.set_stance("force_eager")  # Unsloth would compile its layers first
-    with adapter.swapped(model, nudged), torch.enable_grad(), eager:
-        if engine is plain:  # `generate` can't be given what isn't finite, so look first
-            _with_gradient(model, plain.scores([(prompt, prompt[-1:]) for prompt in prompts]))
+    with adapter.swapped(model, weights), torch.enable_grad(), eager:
+        yield
+
+
+def measure(encode: Encode, engine: Engine | GeneralEngine) -> Gaps:
+    """Sample, score and take a gradient as a training step does, and again in the plainest way.
+
+    Raises NotFinite if any of it overflows.
+    """
+    model, plainest = engine.model, GeneralEngine(engine.model, engine.dtype, scoring="own head")
+    requests = [(tuple(encode(text)), seed) for text in _QUESTIONS for seed in range(2)]
+    with _nudged(model):
         completions, work = engine.generate(requests, _SAMPLING, (), _BUDGET, None, True)
-        pairs = [(prompt, c.ids) for (prompt, _), c in zip(requests, completions, strict=True)]
+        pairs: list[Pair] = [(p, c.ids) for (p, _), c in zip(requests, completions, strict=True)]
         scores, gradient = _with_gradient(model, engine.scores(pairs, 1.0, work))
-        expected, wanted = _with_gradient(model, plain.scores(pairs))
+        expected, wanted = _with_gradient(model, plainest.scores(pairs))
     drift = [
         abs(sum(c.log_probs) - float(row.sum())) / len(c.ids)
         for c, row in zip(completions, expected, strict=True)
@@ -94,7 +101,8 @@ def replay_fault(encode: Encode, engine: Engine, capture: Capture) -> str:
 
 def _with_gradient(model: Any, scores: Tensor) -> tuple[Tensor, Tensor]:
     scores = scores[..., 0]
-    parts = torch.autograd.grad(scores.sum(), list(adapter.parameters(model).values()))
+    parameters = list(adapter.parameters(model).values())
+    parts = torch.autograd.grad(scores.sum(), parameters, materialize_grads=True)
     gradient = torch.cat([part.flatten() for part in parts])
     if not (scores.isfinite().all() and gradient.isfinite().all()):
         raise NotFinite("The model's output or its gradient isn't finite.")

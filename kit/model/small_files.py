@@ -19,6 +19,41 @@ def read_config(name: str) -> Any:
     return _read(name, AutoConfig.from_pretrained)
 
 
+def can_see(config: Any) -> bool:
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as SEEING
+
+    return type(config) in SEEING and getattr(config, "vision_config", None) is not None
+
+
+def model_class(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if can_see(config) else AutoModelForCausalLM
+
+
+def read_processor(name: str, edge: int) -> Any:
+    """Return what prepares a model's pictures of up to `edge` pixels a side, if it has one."""
+    from transformers import AutoProcessor
+
+    def read(source: str, **options: bool) -> Any:
+        processor = AutoProcessor.from_pretrained(source, **options)
+        if not hasattr(processor, "image_processor"):
+            raise FileNotFoundError("It has no image processor.")
+        return processor
+
+    try:
+        processor = _read(name, read, "preprocessor_config.json")
+    except KitError:
+        if Path(name).is_dir():  # a checkpoint that was saved for text alone
+            return None
+        raise
+    # These would first enlarge any picture, and then cut it into as many as 17 tiles.
+    if tile := getattr(processor.image_processor, "max_image_size", None):
+        processor.image_processor.do_image_splitting = edge > tile["longest_edge"]
+        processor.image_processor.size = {"longest_edge": max(edge, tile["longest_edge"])}
+    return processor
+
+
 def read_tokenizer(name: str, wants_template: bool = False) -> Any:
     from transformers import AutoTokenizer
 
@@ -33,9 +68,11 @@ def read_tokenizer(name: str, wants_template: bool = False) -> Any:
     return _read(name, read, "tokenizer_config.json")
 
 
-def chat_tokenizer(name: str, adapter: Path | None, template: str) -> Any:
+def chat_tokenizer(name: str, adapter: Path | None, template: str, processor: Any = None) -> Any:
     """Return an adapter's tokenizer, or else its model's, with the template that is to be used."""
     has_own = adapter and (adapter / "tokenizer_config.json").exists()
+    if processor and not has_own:  # its template knows pictures, and the tokenizer's may not
+        template = template or processor.chat_template
     tokenizer = read_tokenizer(str(adapter) if has_own else name, wants_template=not template)
     tokenizer.chat_template = template or tokenizer.chat_template
     if has_own and not tokenizer.chat_template:
@@ -46,6 +83,8 @@ def chat_tokenizer(name: str, adapter: Path | None, template: str) -> Any:
             "version (often named -Instruct), or pass chat_template= (--chat-template) with a "
             "template's file, or the name of a model to take it from."
         )
+    if processor:
+        processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
     return tokenizer
 
 

@@ -18,6 +18,7 @@ from jinja2 import TemplateError
 
 from kit.messages import call_of, read_reply, split_prefill, tools_of
 from kit.model.parser import Parser
+from kit.pictures import parts_of
 from kit.types import KitError, Message
 
 MARK = "kit7mark7kit"
@@ -29,7 +30,7 @@ _SWITCHES = ("enable_thinking", "thinking")  # the second is Granite's and DeepS
 _THOUGHT = re.compile(r"<((?:\w+:)?(?:think|thought|reason)\w*)>\s*(</\1>\s*)?\Z")
 _ANY_MARKUP = re.compile(r"\s*(<[|｜]\S+?[|｜]>|(<bos>)?<start_of_turn>|(<s>\s*)?\[INST\])")
 _TOOLS_AS_TEXT = (Path(__file__).parent / "templates" / "tools.jinja").read_text("utf-8")
-_OFFER = ("tools", "runs_tools")  # the keys of a message that are about the whole conversation
+_OWN_KEYS = ("tools", "runs_tools", "images")  # those of a message that no template should read
 
 
 def calling(name: str, text: str = "") -> Message:
@@ -63,6 +64,11 @@ class Template:
     def __init__(self, tokenizer: Any, thinking: bool = False) -> None:
         self.tokenizer, self._said = tokenizer, set[str]()
         self._switches = dict.fromkeys(_SWITCHES, thinking)
+        self._needs_parts = False
+        try:  # some templates of models that see take no message that is plain text
+            self._needs_parts = MARK not in self.apply([{**USER, "content": MARK}], True)
+        except KitError:
+            self._needs_parts = True
         asking = self.apply([{**USER, "content": MARK}], True)
         if MARK not in asking:
             raise KitError("The chat template leaves out the user's message. Give a whole one.")
@@ -188,7 +194,7 @@ class Template:
         tools = tools_of(messages)
         try:
             text = self.tokenizer.apply_chat_template(
-                [{k: v for k, v in message.items() if k not in _OFFER} for message in messages],
+                [*map(self._as_taken, messages)],
                 tools=tools,
                 chat_template=preamble + self._own(tools),
                 add_generation_prompt=ask,
@@ -204,6 +210,12 @@ class Template:
             joined = {**system, **user, "content": f"{system['content']}\n\n{user['content']}"}
             return self._fill([joined, *rest], switches, ask, preamble)
         return str(text)
+
+    def _as_taken(self, message: Message) -> Message:
+        taken = {key: value for key, value in message.items() if key not in _OWN_KEYS}
+        if message.get("images") or (self._needs_parts and message.get("content") is not None):
+            taken["content"] = parts_of(message)
+        return taken
 
     def _say_once(self, line: str) -> None:
         if line not in self._said:

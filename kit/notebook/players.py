@@ -10,7 +10,16 @@ from typing import Any
 from kit.notebook.views import STAGES
 from kit.restore import at_stage
 from kit.rewards.scoring import score
-from kit.rollout import State, messages_of, next_query, samples_of, started, take_turn, text_of
+from kit.rollout import (
+    State,
+    messages_of,
+    next_query,
+    picture_of,
+    samples_of,
+    shown_text,
+    started,
+    take_turn,
+)
 from kit.runs import stages
 from kit.runs.folder import Run, existing
 from kit.seeds import seed_of
@@ -58,13 +67,13 @@ class Player:
     def card(self) -> dict[str, Any]:
         """Return what the playground shows of this player."""
         with started(self.task, self.state) as env:
-            prompt = "" if self.done else text_of(messages_of(env))
+            prompt = "" if self.done else shown_text(messages_of(env))
             return {
                 "name": self.name,
                 "done": self.done,
                 "prompt": prompt,
-                "first_prompt": text_of(self.turns[0].prompt) if self.turns else prompt,
-                "picture": self.task.picture(env),
+                "first_prompt": shown_text(self.turns[0].prompt) if self.turns else prompt,
+                "picture": self.task.picture(env) if self.done else picture_of(self.task, env),
                 "scorecard": self.task.scorecard(env),
                 "score": self._score() if self.turns else None,
                 "turns": [

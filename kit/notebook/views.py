@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from kit.notebook.html import render, show
-from kit.rollout import State, messages_of, started, text_of
+from kit.rollout import State, messages_of, picture_of, shown_text, started
 from kit.runs.folder import existing
 from kit.runs.stages import reached
 from kit.templating import shortened
@@ -28,8 +28,8 @@ def preview(task: Task, problems: int = 3, level: int = 0) -> None:
             answer = problem.data.get("answer")
             shown.append(
                 {
-                    "prompt": text_of(messages_of(env)),
-                    "picture": task.picture(env),
+                    "prompt": shown_text(messages_of(env)),
+                    "picture": picture_of(task, env),
                     "aside": "" if answer is None else f"answer: {str(answer)[-30:]}",
                 }
             )

@@ -18,6 +18,7 @@ from kit.evaluation.intervals import Interval, verdict
 from kit.evaluation.replays import IN_FULL
 from kit.evaluation.results import paired, saved_results
 from kit.evaluation.scale import Scale, scale_of
+from kit.pictures import SHOWN
 from kit.publishing.formatting import render
 from kit.runs.checkpoints import STATE
 from kit.runs.files import read_json
@@ -25,6 +26,7 @@ from kit.runs.folder import Run
 from kit.runs.record import RunRecord, TaskSource
 from kit.runs.stages import reached
 from kit.secrets import redact
+from kit.tasks.data.columns import fill
 from kit.tasks.data.tables import FORMATS
 from kit.tasks.load import BUILT_IN, reload_task
 from kit.types import Task
@@ -117,17 +119,27 @@ class Facts:
         if not self.episodes or (source and source.source in BUILT_IN):
             return False
         asked = (e.get("question") or e.get("answer") for e in self.last_episodes)
+        sees = any(SHOWN in e["turns"][0]["prompt"] for e in self.last_episodes)
         is_table = source and PurePath(source.source).suffix.lower() in FORMATS
-        return bool(self.record.task.columns or is_table or any(asked))
+        return bool(self.record.task.columns or is_table or sees or any(asked))
 
     @property
     def last_episodes(self) -> list[dict[str, Any]]:
         return [[], *self.episodes.values()][-1]
 
+    @property
+    def fixed_question(self) -> str:
+        """What was asked about every picture, if the rows had nothing else in their prompts."""
+        columns = self.record.task.columns
+        template, fields = columns.get("template"), columns.get("fields") or {}
+        if isinstance(template, str) and {*fields.values()} <= {*columns.get("pictures", ())}:
+            return fill(template, dict.fromkeys(fields, ""))
+        return ""
+
     def question(self, episode: Mapping[str, Any]) -> str:
         """Return what a saved episode first asked, without the system message."""
         prompt = episode["turns"][0]["prompt"].removeprefix(self.record.task.system or "")
-        return str(episode.get("question") or prompt).strip()
+        return str(episode.get("question") or prompt).replace(SHOWN, "").strip()
 
     def answer(self, episode: Mapping[str, Any]) -> str:
         """Return the answer that a saved episode's problem expects, or "" if it isn't known."""

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
 
+from kit.pictures import Picture, parts_of, pictures_in, without_pictures
 from kit.types import KitError, Message, Reward, Sample
+
+Opener = Callable[[Picture], Any]
+
+_LONGEST_SIDE = 2048  # of a picture that a reward gets
 
 
 class RewardError(KitError):
@@ -82,7 +88,7 @@ def signature_of(reward: Reward) -> Signature:
 def prompt_text(sample: Sample) -> str:
     """Return what the user last said."""
     said = [message["content"] for message in sample.prompt if message["role"] == "user"]
-    return said[-1] if said else ""
+    return without_pictures(said[-1]) if said else ""
 
 
 def describe(sample: Sample) -> str:
@@ -113,15 +119,34 @@ def column_of(row: Mapping[str, Any], column: str, reward: str, instead: str) ->
     )
 
 
-def _copied(value: Any) -> Any:
-    """Copy a column's lists and dicts, so that a reward that changes them spoils no other call."""
+def _copied(value: Any, opened: Opener) -> Any:
+    """Copy a column's lists and dicts, so that a reward that changes them spoils no other call.
+
+    Pictures become PIL images, and a message that has some takes TRL's form.
+    """
+    if isinstance(value, Picture):
+        return opened(value)
+    if type(value) is dict and "role" in value and value.get("images"):
+        value = {"role": value["role"], "content": parts_of(value)}
     if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple, set) else value
+        return {key: _copied(item, opened) for key, item in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(_copied(item, opened) for item in value)
+    return value
+
+
+def _opener() -> Opener:
+    return functools.cache(lambda picture: picture.open(_LONGEST_SIDE))
+
+
+def _pictures(sample: Sample) -> dict[str, Any]:
+    """Offer a prompt's pictures under TRL's names, wherever they came from."""
+    pictures = pictures_in(sample.prompt)
+    return {"image": pictures[-1], "images": pictures} if pictures else {}
 
 
 def _select(
-    reward: Reward, signature: Signature, offered: Mapping[str, Any], sample: Sample
+    reward: Reward, signature: Signature, offered: Mapping[str, Any], sample: Sample, opened: Opener
 ) -> dict[str, Any]:
     """Pick a function's arguments. The column `Gold Label` also supplies `gold_label`."""
     chosen = dict(offered) if signature.takes_rest else {}
@@ -139,7 +164,7 @@ def _select(
                 "Rename the argument (the reply is `completion`), give it a default, or pass "
                 f'columns={{"{name}": "{example}"}} to load_task.\n{describe(sample)}'
             )
-    return {name: _copied(value) for name, value in chosen.items()}
+    return {name: _copied(value, opened) for name, value in chosen.items()}
 
 
 def plain_arguments(
@@ -147,12 +172,14 @@ def plain_arguments(
 ) -> list[dict[str, Any]]:
     """Return each sample's arguments. A column that only some samples have is None in the rest."""
     absent = {name: None for name in _columns(samples) if name not in signature.optional}
+    opened = _opener()
     return [
         _select(
             reward,
             signature,
             {
                 **absent,
+                **_pictures(sample),
                 **sample.columns,
                 "completion": sample.reply.text,
                 "prompt": prompt_text(sample),
@@ -160,13 +187,14 @@ def plain_arguments(
                 "truncated": sample.reply.truncated,
             },
             sample,
+            opened,
         )
         for sample in samples
     ]
 
 
 def _is_text(sample: Sample) -> bool:
-    if "tool_messages" in sample.columns:
+    if "tool_messages" in sample.columns or pictures_in(sample.prompt):
         return False
     if "prompt" in sample.columns:
         return isinstance(sample.columns["prompt"], str)
@@ -188,8 +216,10 @@ def batch_arguments(
     reward: Reward, signature: Signature, samples: Sequence[Sample], trainer: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the keywords that TRL's trainer would pass."""
+    rows = [{**_pictures(sample), **sample.columns} for sample in samples]
+    names = [*_columns(samples), *(name for sample in samples for name in _pictures(sample))]
     offered: dict[str, Any] = {
-        name: [sample.columns.get(name) for sample in samples] for name in _columns(samples)
+        name: [row.get(name) for row in rows] for name in dict.fromkeys(names)
     }
     if all(_is_text(sample) for sample in samples):
         offered["prompts"] = [_Prompt(prompt_text(sample)) for sample in samples]
@@ -203,4 +233,4 @@ def batch_arguments(
         global_step=0, max_steps=1, epoch=0.0, num_train_epochs=1, log_history=[]
     )
     offered["log_metric"] = offered["log_extra"] = _ignore
-    return _select(reward, signature, {**offered, **trainer}, samples[0])
+    return _select(reward, signature, {**offered, **trainer}, samples[0], _opener())

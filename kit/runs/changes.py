@@ -48,7 +48,9 @@ def of_model(old: ModelRecord, new: ModelRecord) -> list[str]:
     """A model's folder may move. Its weights, where they were recorded, say if it is the same."""
     if not old.name:
         return []
-    changes = _of_fields("model ", old, new, "lora_rank", "lora_alpha", "load_in_4bit", "thinking")
+    changes = _of_fields(
+        "model ", old, new, "lora_rank", "lora_alpha", "load_in_4bit", "thinking", "image_size"
+    )
     if old.chat_template != new.chat_template:
         changes.append("the model has another chat_template")
     if old.adapter_fingerprint != new.adapter_fingerprint:

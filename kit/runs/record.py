@@ -31,10 +31,12 @@ class ModelRecord(_Part):
     chat_template: str = ""  # if it isn't the model's own
     adapter: str = ""  # the user's own adapter for the model `name`, which the run starts from
     adapter_fingerprint: str = ""
+    image_size: int = 0  # 0 if the model has no vision tower
 
     def options(self) -> dict[str, Any]:
         """Return the arguments besides `name` with which `load_model` loads this again."""
-        unused = {key for key in ("thinking", "chat_template", "adapter") if not getattr(self, key)}
+        optional = ("thinking", "chat_template", "adapter", "image_size")
+        unused = {key for key in optional if not getattr(self, key)}
         return self.model_dump(exclude={"name", "fingerprint", "adapter_fingerprint", *unused})
 
 
@@ -51,6 +53,7 @@ class TaskRecord(_Part):
     fingerprint: str = ""  # of the task's data
     fingerprint_has_code: bool = False  # as it did in format 1, for a user's own environment
     split_by_wording: bool = False  # before format 4, a prompt's wording chose its row's split
+    pictures: bool = False  # whether its prompts have some
     rows: int = 0  # to train on; 0 if they never run out, or weren't recorded
     system: str | None = ""
     reply: list[str] | None = None  # each table's `reply` format; None if that wasn't recorded

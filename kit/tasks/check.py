@@ -142,7 +142,9 @@ def _problems(task: Task, split: str, count: int) -> list[Problem]:
 def _prompt(env: Env) -> list[Message]:
     prompt: object = env.prompt()
     is_chat = isinstance(prompt, list | tuple) and all(
-        isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
+        isinstance(message, dict)
+        and "role" in message
+        and isinstance(message.get("content"), str | list)
         for message in prompt
     )
     if not (isinstance(prompt, str) or is_chat) or not prompt:

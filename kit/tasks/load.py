@@ -10,13 +10,16 @@ from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
+from kit.hardware import Hardware
+from kit.pictures import pictures_in
 from kit.rewards.scoring import as_rewards
 from kit.rewards.source import load_object
+from kit.rollout import first_prompt
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.presets import PRESETS
 from kit.tasks.data.tables import MissingData
-from kit.tasks.mixture import Mixture
-from kit.tasks.tools import ToolTask
+from kit.tasks.mixture import Mixture, parts_of
+from kit.tasks.tools import ToolTask, questions_of
 from kit.tools.toolbox import Toolbox
 from kit.types import KitError, Task
 
@@ -25,6 +28,7 @@ BUILT_IN = {
     "layout": "kit.tasks.layout.task:LayoutTask",
     "guess": "kit.tasks.guess:GuessTask",
     "lookup": "kit.tasks.lookup:LookupTask",
+    "bins": "kit.tasks.bins:BinsTask",
     "sql": "kit.tasks.sql:SqlTask",
 }
 PREFIXED = {
@@ -39,7 +43,8 @@ def load_task(source: Any, **options: Any) -> Task:
 
     A dict of tasks by name is a mixture of them.
     Data is a CSV, TSV, xlsx, JSON, JSON Lines or Parquet file, a DataFrame, a list of dicts, a
-    `datasets.Dataset` or a dataset's name on the Hub. Its main options are `prompt` (a column, or a
+    `datasets.Dataset`, a dataset's name on the Hub, or a folder of pictures for each label.
+    Its main options are `prompt` (a column, or a
     template such as "{Body} {Question}"), `answer`, `system` and `held_out`; docs/data.md has all.
     For any task, `rewards` takes the place of the task's own, in training and in evaluation.
     For a task of one reply, `tools` are Python functions that the model may call before it answers.
@@ -65,6 +70,22 @@ def reload_task(saved: Mapping[str, Any], moved_to: str | None = None) -> Task:
             f"The run was trained on {saved['source']}, which can't be found from "
             f"{os.getcwd()}. If it has moved, give its new place with --task."
         ) from error
+
+
+def shows_pictures(task: Task) -> bool:
+    """Look for a picture in a table's rows, or in the first prompt of another task."""
+    for part in parts_of(task).values():
+        if isinstance(table := questions_of(part), DatasetTask):
+            prompts = [row["prompt"] for row in table.rows]
+        else:
+            prompts = [first_prompt(part, part.problem("train", 0, 0))]
+        if any(map(pictures_in, prompts)):
+            return True
+    return False
+
+
+def default_model(task: Task) -> str:
+    return Hardware.default_vision_model if shows_pictures(task) else Hardware.default_model
 
 
 def _build(source: Any, options: Mapping[str, Any]) -> Task:

@@ -32,6 +32,7 @@ def common(config: Config, loaded: Loaded) -> dict[str, Any]:
         "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "dataloader_pin_memory": False,
         "remove_unused_columns": False,
+        "router_aux_loss_coef": 0.0,  # a router isn't trained
     }
 
 
@@ -84,7 +85,6 @@ def of_grpo(config: Config, max_completion_length: int) -> dict[str, Any]:
         "mask_truncated_completions": config.mask_truncated,
         "shuffle_dataset": False,
         "disable_dropout": True,
-        "router_aux_loss_coef": 0.0,  # a router isn't trained
         "report_to": config.report_to.replace(",", " ").split() or "none",
     } | given
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from kit.config import Config
 from kit.curriculum import Curriculum, Outcome
-from kit.rollout import State, branch, pictures_of, samples_of, text_of
+from kit.rollout import State, branch, pictures_of, samples_of, shown_text
 from kit.rubric import Rubric
 from kit.seeds import seed_of
 from kit.train import ranks
@@ -172,11 +172,13 @@ def examples(task: Task, groups: Sequence[Group], step: int) -> list[dict[str, A
         {
             "step": step,
             "kind": kind,
-            "prompt": text_of(member.episode.turns[-1].prompt),
+            "prompt": shown_text(member.episode.turns[-1].prompt),
             "reply": member.episode.turns[-1].reply.text,
             "reward": member.reward,
             "scores": member.scores,
-            "picture": pictures_of(task, state, member.episode.turns)[-1],
+            "picture": next(
+                filter(None, pictures_of(task, state, member.episode.turns)[::-1]), None
+            ),
         }
         for kind, (state, member) in zip(("best", "worst"), scored[-1:] + scored[:1], strict=False)
     ]

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 from itertools import count
+from typing import Any
 
 from kit.model.policy import LoraPolicy
+from kit.model.vision import plain
+from kit.pictures import pictures_in
 from kit.rollout import first_prompt
 from kit.runs import checkpoints
 from kit.runs.folder import Run
 from kit.types import Query, Sampling, Task
 
 
-def _probe(policy: LoraPolicy, task: Task, run: Run, query: Query) -> dict[str, object]:
+def _probe(policy: LoraPolicy, task: Task, run: Run, query: Query) -> dict[str, Any]:
     """Record how the policy and its base score one reply."""
     limit = min(run.config.sampling(task).max_new_tokens, 16)
     reply = policy.sample([query], 1, Sampling(limit, temperature=0))[0][0]
@@ -20,7 +25,16 @@ def _probe(policy: LoraPolicy, task: Task, run: Run, query: Query) -> dict[str, 
     trained = policy.scorer.score([pair])[pair][:, 0].tolist()
     with policy.model.disable_adapter():
         base = policy.scorer.score([pair])[pair][:, 0].tolist()
-    return {"prompt_ids": reply.prompt_ids, "reply_ids": reply.ids, "policy": trained, "base": base}
+    probe = {"prompt_ids": plain(pair[0]), "reply_ids": reply.ids, "policy": trained, "base": base}
+    if pictures := pictures_in(query.messages):  # an export's own processor must take these
+        files = [_png(picture.open(policy.loaded.image_size)) for picture in pictures]
+        probe |= {"text": policy.renderer.render(query.messages), "pictures": files}
+    return probe
+
+
+def _png(image: Any) -> str:
+    image.save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def save_result(

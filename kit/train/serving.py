@@ -11,11 +11,14 @@ from peft import PeftModel
 
 from kit.hardware import detect
 from kit.model import adapter
-from kit.model.build import budget_for, fast_engine
+from kit.model.build import budget_for, engine_for
 from kit.model.policy import LoraPolicy
 from kit.model.sampler import Sampler
 from kit.model.scorer import Scorer
+from kit.model.small_files import can_see
+from kit.model.vision import Vision
 from kit.train import trl
+from kit.types import KitError
 
 # Arguments of GRPOConfig that act on the model's own forward pass, and on its own `generate`.
 OF_FORWARD = (
@@ -61,6 +64,8 @@ def _why_no_engine(trainer: Any) -> str:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad != (id(parameter) in own):
             return f"the engine trains all of LoRA and nothing else, which doesn't fit {name}"
+    if trainer._is_vlm and trainer.tools:
+        return "a tool's result may hold a picture"
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         return "the model is sharded"
     if "lomo" in trainer.args.optim:
@@ -78,13 +83,13 @@ def _built(trainer: Any, remarks: list[str]) -> tuple[Sampler, Scorer] | str:
             remarks.append("On a CPU, the engine computes in fp32, as the model's weights are.")
         else:
             dtype = torch.bfloat16 if args.bf16 else torch.float16
-    hardware, was_training = detect(cpu=on_cpu), model.training
+    hardware, base = detect(cpu=on_cpu), model.get_base_model()
+    sees = trainer._is_vlm and can_see(base.config)
+    vision = Vision(base, trainer.processing_class) if sees else None
     try:
-        engine = fast_engine(model.eval(), trainer._tokenizer.encode, dtype, hardware)
-    finally:
-        model.train(was_training)
-    if isinstance(engine, str):
-        return engine
+        engine = engine_for(model, trainer._tokenizer.encode, dtype, hardware, vision)
+    except KitError as error:
+        return f"the engine's self-test failed ({error})"
     remarks += [engine.fallback] * bool(engine.fallback)
     budget = budget_for(model, engine, hardware)
     return Sampler(engine, budget), Scorer(model, engine, budget)
@@ -96,8 +101,9 @@ def _given(args: Any, names: tuple[str, ...]) -> str:
 
 
 def _has_dropout(model: Any) -> bool:
+    config = model.config.get_text_config()
     layers = (module for module in model.modules() if isinstance(module, torch.nn.Dropout))
-    return any(layer.p for layer in layers) or bool(getattr(model.config, "attention_dropout", 0))
+    return any(layer.p for layer in layers) or bool(getattr(config, "attention_dropout", 0))
 
 
 def _unknown_to_trl(args: Any) -> list[str]:

@@ -104,9 +104,10 @@ class WarmStartTrainer(_Stage, trl.SFTTrainer):  # type: ignore[misc]
         self.scorer.checkpointing = config.gradient_checkpointing
         size = len(examples) // config.warm_start_steps // ranks.count()
         weights = adapter.snapshot(policy.model)
+        trl.use_one_card(args := arguments.for_warm_start(config, policy.loaded, size))
         super().__init__(
             policy.model,
-            args := arguments.for_warm_start(config, policy.loaded, size),
+            args,
             train_dataset=Dataset.from_dict({"index": list(range(start, len(examples)))}),
             data_collator=default_data_collator,
             processing_class=policy.tokenizer,
@@ -151,7 +152,9 @@ class TaskTrainer(_Stage, GRPOTrainer):
         slots = Dataset.from_dict({"prompt": [f"Group {number + 1}" for number in groups]})
         # For a KL term, TRL keeps a copy of the adapter as it finds it.
         with adapter.swapped(policy.model, rollout.start):
-            super().__init__(policy, [_total], args, slots, rollout_func=rollout)
+            super().__init__(
+                policy, [_total], args, slots, None, policy.tokenizer, rollout_func=rollout
+            )
         self.remove_callback(PrinterCallback)
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:

@@ -91,7 +91,8 @@ def host_of(name: str, student: LoraPolicy) -> LoraPolicy:
     if name == like.name and not like.adapter:
         return student
     template = student.tokenizer.get_chat_template()  # the teacher may have none
-    return load_model(name, backend=like.backend, precision=like.precision, chat_template=template)
+    alike = {key: getattr(like, key) for key in ("backend", "precision", "image_size")}
+    return load_model(name, chat_template=template, **alike)
 
 
 def log_probs(

@@ -15,12 +15,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.image_utils import load_image
 
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.model.sampler import Recording, Sampler
 from kit.model.scorer import Scorer
-from kit.model.tree import Pair
+from kit.model.tree import Pair, Tokens
+from kit.model.vision import AsGiven, has_pictures, plain
 from kit.train import serving, trl
 from kit.train.script_config import GRPOConfig
 from kit.types import Sampling
@@ -52,10 +54,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if policy:
             model = policy.model
             if len(more) < 3:
-                named.setdefault("processing_class", policy.tokenizer)
+                vision = policy.renderer.vision
+                named.setdefault(
+                    "processing_class", vision.processor if vision else policy.tokenizer
+                )
         if args is None:
             name = model if isinstance(model, str) else model.config.name_or_path
             args = GRPOConfig(f"{Path(name).name}-GRPO")
+        trl.use_one_card(args)
         weights = {} if isinstance(model, str) else adapter.snapshot(model)
         super().__init__(model, reward_funcs, args, *more, **named)
         adapter.keep_in_fp32(self.model, weights)  # TRL casts a quantised model's adapter to bf16
@@ -68,6 +74,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         for remark in remarks:
             self.accelerator.print(f"grpo-kit: {remark}")
         self.recording = Recording()  # of the batch that was drawn last
+        # TRL has the tokenizer's ids, and in those all pictures look alike.
+        self._seen: list[Tokens] = []  # the prompts being generated for, if any has a picture
+        self._seen_in: dict[bool, list[Tokens]] = {}  # the same of the batches that TRL holds
         self._fresh: dict[Pair, Tensor] = {}  # that batch's scores, as they were drawn
         self._drawn_at = -1  # the optimizer step whose weights drew it
         self._pending: dict[Pair, Tensor] = {}  # the gradient of each reply's scores in this step
@@ -79,22 +88,52 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     # Sampling
 
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        batch = super()._generate_and_score_completions(inputs)
+        seen, self._seen = self._seen, []
+        if seen and self.scorer:  # TRL will shuffle the rows, so each gets its number, below 0
+            self._seen_in[self.model.training] = seen
+            batch["prompt_ids"][:, -1] = -1 - torch.arange(len(seen))
+        return batch
+
     def _generate(self, prompts: list[Any]) -> Any:
         self.recording = Recording(keep_graph=bool(self.scorer and self.model.training))
         batch = super()._generate(prompts)
-        pairs = [(tuple(p), tuple(c)) for p, c in zip(batch[0], batch[1], strict=True)]
+        keyed = self._keyed(batch[0], prompts)
+        self._seen = keyed if has_pictures(keyed) else []
+        batch = [*map(plain, batch[0])], *batch[1:]
+        pairs = [(prompt, tuple(ids)) for prompt, ids in zip(keyed, batch[1], strict=True)]
         scores = map(self.recording.scores, pairs, batch[2] or [None] * len(pairs))
         self._fresh = {pair: s for pair, s in zip(pairs, scores, strict=True) if s is not None}
         self._drawn_at = self.state.global_step
         return batch
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+    def _keyed(self, prompt_ids: list[list[int]], prompts: Sequence[Any]) -> list[Tokens]:
+        """Return prompts with the patches of the pictures in their messages."""
+        images = [
+            [part["image"] for part in _parts(prompt) if part["type"] == "image"]
+            for prompt in prompts
+        ]
+        return self._with_patches(prompt_ids, images)
+
+    def _with_patches(self, prompt_ids: list[list[int]], images: Any) -> list[Tokens]:
+        served = self.sampler or self.scorer
+        if not (served and (vision := served.engine.vision) and any(images or ())):
+            return [*map(tuple, prompt_ids)]
+        shown = {id(image): image for own in images for image in own or ()}
+        known = {key: AsGiven.of(load_image(image)) for key, image in shown.items()}
+        rows = zip(prompt_ids, images, strict=True)
+        return [vision.keyed(ids, [known[id(image)] for image in own or ()]) for ids, own in rows]
+
+    def _generate_single_turn(
+        self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if not self.sampler:
-            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+            return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
         seeds = torch.randint(2**62, (len(prompt_ids),)).tolist()  # TRL saves this generator
         shape = self.temperature, self.top_p or 1.0, max(self.top_k or 0, 0), self.min_p or 0.0
         completions = self.sampler.draw(
-            list(zip(map(tuple, prompt_ids), seeds, strict=True)),
+            list(zip(self._with_patches(prompt_ids, images), seeds, strict=True)),
             Sampling(self.max_completion_length, *shape),
             self.eos_token_ids,
             self.recording,
@@ -119,6 +158,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                     model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
                 )
         pairs = _unpadded(input_ids, attention_mask, logits_to_keep)
+        for row, (prompt, reply) in enumerate(pairs):
+            if self._seen or prompt[-1] < 0:
+                seen = self._seen_in[self.model.training] if prompt[-1] < 0 else self._seen
+                pairs[row] = seen[-1 - prompt[-1] if prompt[-1] < 0 else row], reply
         # For a KL term, TRL asks again with the adapter switched off, or with a copy of its start.
         is_fresh = self._drawn_at == self.state.global_step and adapter.is_active(self.model)
         known = sampled = self._fresh if is_fresh else {}
@@ -150,6 +193,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             self._metrics["train"]["sampling/sampling_logp_difference/mean"].append(gap)
         # The engine doesn't call the model's forward, so DDP doesn't average for it.
         return self.scorer.by_parameter(self.accelerator.reduce(total, "mean"))
+
+
+def _parts(prompt: Any) -> list[dict[str, Any]]:
+    contents = [] if isinstance(prompt, str) else [message["content"] for message in prompt]
+    return [part for content in contents if isinstance(content, list) for part in content]
 
 
 def _unpadded(ids: Tensor, mask: Tensor, completion_width: int) -> list[Pair]:

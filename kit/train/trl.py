@@ -36,6 +36,11 @@ GRPOTrainer, GRPOConfig = _trainer_and_config("GRPO")
 SFTTrainer, SFTConfig = _trainer_and_config("SFT")
 
 
+def use_one_card(args: Any) -> None:
+    """With two cards in view of one process, as on Kaggle, TRL would refuse to train."""
+    args._n_gpu = min(args.n_gpu, 1)
+
+
 @dataclass(frozen=True)
 class _TorchLogProbs:
     entropy_gradient: bool

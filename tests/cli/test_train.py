@@ -102,7 +102,7 @@ def test_the_benchmark_gives_each_trainer_the_same_work():
     assert {one["reply_tokens"] for one in row["trainers"].values()} == {5.5}
     assert theirs["kit_speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
     assert ours["tokens_per_second"] == pytest.approx(44 / ours["seconds"])
-    assert ours["engine"] == "fast path" and ours["waits_per_token"] == 1
+    assert ours["engine"] == "fast engine" and ours["waits_per_token"] == 1
     assert ours["peak_gb"] > 0 and ours["times_floor"] > 1
 
 

@@ -48,7 +48,6 @@ def test_a_wrong_import_order_gets_the_fix(policy):
     ("model_type", "settings", "reason"),
     [
         ("gpt_neox", {}, "architecture `gpt_neox`"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "sequence length"),
     ],
 )
 def test_a_model_that_cant_be_served_falls_back_with_one_line_and_trains(
@@ -59,7 +58,7 @@ def test_a_model_that_cant_be_served_falls_back_with_one_line_and_trains(
 
     policy = load(tiny.build(tmp_path / "model", model_type, tiny_model, **settings))
     (line,) = capsys.readouterr().out.splitlines()
-    assert line.startswith("Using the plain, slower path") and reason in line
+    assert line.startswith("Using the general engine") and reason in line
     run = kit.Run(tmp_path / "run", steps=3, groups=2, group_size=4, max_new_tokens=4)
     kit.grpo(policy, kit.load_task("layout"), run, rewards=[noise])
     assert all(weight.any() for weight in adapter.read(run.path / "adapter").values())

@@ -17,9 +17,9 @@ SHORT = {"schedule": "smoke", "warm_start_steps": 0, "steps": 2, "groups": 2, "g
 SHORT |= {"max_new_tokens": 3, "warmup_steps": 0, "eval_episodes": 2, "validate_every": 0}
 MIXED = {"rank_pattern": {"v_proj": 7}, "alpha_pattern": {"q_proj": 5}, "use_rslora": True}
 KINDS = {
-    "mixed": ({"target_modules": ["q_proj", "v_proj", "up_proj"], **MIXED}, "fast path"),
-    "one layer": ({"target_modules": ["down_proj"], "layers_to_transform": [1]}, "fast path"),
-    "whole modules": ({"modules_to_save": ["lm_head"], "lora_dropout": 0.5}, "fast path"),
+    "mixed": ({"target_modules": ["q_proj", "v_proj", "up_proj"], **MIXED}, "fast engine"),
+    "one layer": ({"target_modules": ["down_proj"], "layers_to_transform": [1]}, "fast engine"),
+    "whole modules": ({"modules_to_save": ["lm_head"], "lora_dropout": 0.5}, "fast engine"),
     "dora": ({"use_dora": True}, "DoRA"),
     "embedding": ({"target_modules": ["embed_tokens", "o_proj"]}, "embed_tokens"),
 }

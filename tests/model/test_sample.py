@@ -14,7 +14,7 @@ from kit.bench.operations import per_token
 from kit.model import adapter, engine
 from kit.types import KitError, Query, Sampling
 from tests import tiny
-from tests.policies import load, plain_engine
+from tests.policies import load, plainest_engine
 
 PROMPTS = [(5, 6, 7, 8, 9, 10, 11, 12, 13), (5, 6, 7, 40), (90,)]
 
@@ -35,7 +35,7 @@ def distribution(policy, tokens, sampling):
 def test_greedy_replies_equal_those_of_generate(architecture):
     policy, requests = load(architecture), [(prompt, 0) for prompt in PROMPTS]
     sampling = Sampling(14, temperature=0)
-    plain, _ = plain_engine(policy.model).generate(
+    plain, _ = plainest_engine(policy.model).generate(
         requests, sampling, policy.renderer.stop, policy.budget
     )
     assert [d.ids for d in policy.sampler.draw(requests, sampling, policy.renderer.stop)] == [

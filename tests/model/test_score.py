@@ -10,7 +10,7 @@ from kit.model.families import FAMILIES
 from kit.model.sampler import Recording
 from kit.model.tree import Tree
 from kit.types import Sampling
-from tests.policies import ARCHITECTURES, load, on_the_plain_path, plain_engine
+from tests.policies import ARCHITECTURES, load, on_the_general_engine, plainest_engine
 
 
 def ragged(seed, longest=30):
@@ -36,7 +36,7 @@ def with_gradient(policy, scores):
 def assert_same(policy, pairs, fast, temperature):
     scores, gradient = with_gradient(policy, fast)
     expected, wanted = with_gradient(
-        policy, plain_engine(policy.model).scores(pairs, temperature)[..., 0]
+        policy, plainest_engine(policy.model).scores(pairs, temperature)[..., 0]
     )
     torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
     assert wanted.norm() > 0
@@ -44,7 +44,8 @@ def assert_same(policy, pairs, fast, temperature):
 
 
 def test_every_served_architecture_is_tested():
-    assert set(FAMILIES) == set(ARCHITECTURES)
+    with_pictures = {"qwen2_5_vl_text", "qwen3_vl_text"}  # in test_vision.py
+    assert set(FAMILIES) == set(ARCHITECTURES) | with_pictures
 
 
 def sampled(policy, prompts, sampling):
@@ -59,7 +60,7 @@ def sampled(policy, prompts, sampling):
 @pytest.mark.parametrize("longest", [30, 500])
 def test_fast_log_probs_and_gradients_equal_the_plain_ones(architecture, longest):
     policy, pairs = load(architecture), ragged(longest, longest)
-    assert "fast path" in repr(policy)
+    assert "fast engine" in repr(policy)
     assert_same(policy, pairs, policy.engine.scores(pairs, 0.7)[..., 0], 0.7)
 
 
@@ -67,7 +68,7 @@ def test_entropies_and_their_gradient_equal_the_plain_ones(architecture):
     policy, pairs = load(architecture), ragged(0)
     (ours, gradient), (plain, wanted) = (
         with_gradient(policy, engine.scores(pairs, 0.7, entropy="gradient")[..., 1])
-        for engine in (policy.engine, plain_engine(policy.model))
+        for engine in (policy.engine, plainest_engine(policy.model))
     )
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0)
     assert (gradient - wanted).norm() < 1e-3 * wanted.norm()
@@ -75,7 +76,7 @@ def test_entropies_and_their_gradient_equal_the_plain_ones(architecture):
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_the_samplers_own_scores_are_the_scorers_but_for_an_environments_tokens(policy, plain):
-    policy, recording = on_the_plain_path(policy) if plain else policy, Recording()
+    policy, recording = on_the_general_engine(policy) if plain else policy, Recording()
     sampling = Sampling(4, 0.7, top_k=9)
     (first,) = policy.sampler.draw([((5, 6), 0)], sampling, (699,), recording)
     (second,) = policy.sampler.draw([((5, 6, *first.ids, 7), 1)], sampling, (699,), recording, True)
@@ -104,7 +105,7 @@ def test_each_way_of_multiplying_agrees_and_gradients_flow_through_prompts_run_e
     _, work = engine.generate(
         [(p, 0) for p, _ in pairs], Sampling(2), (), policy.budget, None, True
     )
-    assert work.has_graph and "fast path" in repr(policy)
+    assert work.has_graph and "fast engine" in repr(policy)
     assert_same(policy, pairs[3:], engine.scores(pairs[3:], 1.0, work)[..., 0], 1.0)
 
 
@@ -141,8 +142,8 @@ def test_replies_of_one_token_need_only_the_prompts(policy):
 def test_the_fast_path_serves_half_precision_and_4_bits(tiny_model, options):
     policy, pairs = load(tiny_model, **options), ragged(0)
     _, gradient = with_gradient(policy, policy.engine.scores(pairs)[..., 0])
-    assert "fast path" in repr(policy)
-    _, wanted = with_gradient(policy, plain_engine(policy.model).scores(pairs, 1.0)[..., 0])
+    assert "fast engine" in repr(policy)
+    _, wanted = with_gradient(policy, plainest_engine(policy.model).scores(pairs, 1.0)[..., 0])
     assert torch.cosine_similarity(gradient, wanted, dim=0) > 0.99
     assert {p.dtype for p in adapter.parameters(policy.model).values()} == {torch.float32}
 

@@ -36,17 +36,17 @@ def test_a_fault_in_the_fast_path_gives_one_line_and_the_plain_path(
     monkeypatch.setattr(target, name, planted)
     policy = load(tiny_model)
     (line,) = capsys.readouterr().out.splitlines()
-    assert line.startswith("Using the plain, slower path") and fault in line
-    assert "plain path" in repr(policy)
+    assert line.startswith("Using the general engine") and fault in line
+    assert "general engine" in repr(policy)
     assert list(trained(policy, tmp_path).record.environment.fallbacks) == [line]
 
 
 def test_products_that_torch_may_round_keep_the_fast_path(tiny_model, monkeypatch):
     monkeypatch.setattr(kit.model.score, "scores", scaled(kit.model.score.scores, 1.003))
-    assert "plain path" in repr(load(tiny_model))
+    assert "general engine" in repr(load(tiny_model))
     torch.set_float32_matmul_precision("high")
     try:
-        assert "fast path" in repr(load(tiny_model))
+        assert "fast engine" in repr(load(tiny_model))
     finally:
         torch.set_float32_matmul_precision("highest")
 

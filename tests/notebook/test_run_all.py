@@ -12,11 +12,12 @@ import pytest
 
 import kit
 from kit.model import adapter
-from tests import tiny
+from tests import families, tiny
 from tests.conftest import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,9 @@ def hub_cache(tiny_model, tmp_path_factory):
         AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
         (repo / "refs").mkdir()
         (repo / "refs/main").write_text(commit)
+    repo = cache / f"models--{SEEING.replace('/', '--')}"
+    families.build(repo / "snapshots" / commit, "SmolVLM", tiny_model)
+    shutil.copytree(cache / f"models--{SMALL.replace('/', '--')}/refs", repo / "refs")
     return cache
 
 
@@ -55,7 +59,8 @@ def run_all(run_notebook, hub_cache, tmp_path, monkeypatch):
         assert ("widgets" in notebook.metadata) == (name == "04_diagnose")  # the playground's
         policies = loaded.read_text().splitlines()
         assert [policy.split()[0] for policy in policies] == models
-        assert all("unsloth" in policy and "fast path" in policy for policy in policies), policies
+        loader = "transformers" if SEEING in models else "unsloth"
+        assert all(loader in policy and "fast engine" in policy for policy in policies), policies
         assert not [line for line, times in warnings_in(cells).items() if times > 1]
         return {cell.id: shown_by(cell) for cell in cells}
 
@@ -172,6 +177,16 @@ def test_a_small_model_teaches_a_larger_one(run_all, tmp_path):
     assert not any("teacher/term" in row for row in alone.metrics())
     assert [row["teacher/term"] > 0 for row in taught.metrics()[2:]] == [True] * 3
     assert grpo_moved_the_weights(taught.path)
+
+
+def test_a_folder_of_pictures_is_trained_on_shown_and_published(run_all, tmp_path):
+    shown = run_all("07_pictures", [SEEING])
+    assert shown["pictures"]["text/html"].count("<img") == 5 and "image/png" in shown["ask"]
+    assert "the rows hold labels" in shown["plan"]["text/plain"]
+    assert "never trained on, the model's accuracy" in shown["compare"]["text/plain"]
+    assert "No problems found" in shown["rewards"]["text/html"]
+    assert "Your rows are left out" in shown["publish"]["text/plain"]
+    assert (tmp_path / "runs/my-pictures/space/index.html").exists()
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

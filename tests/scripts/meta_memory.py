@@ -111,8 +111,8 @@ def _decode(engine, grid):
     cache = KVCache(engine.decoder.shape, grid, engine.dtype, engine.device)
     replies = Replies(grid.slots, grid.width, Sampling(grid.limit), (0,), engine.device)
     positions = cache.begin(replies, cells, grid.limit)
-    hidden = engine.decoder.forward(layers, replies.last, positions, cache)
-    replies.draw(hidden, engine.decoder.logits, replies.alive)
+    hidden = engine.decoder.forward(layers, engine.decoder.embed(replies.last), positions, cache)
+    replies.draw(hidden, engine.decoder.head, replies.alive)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ shows what is computed, and nothing about speed, memory, CUDA's own kernels or c
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial, partialmethod
 from types import SimpleNamespace
 
@@ -77,3 +78,21 @@ def install():
     kernels = [f"cdequantize_blockwise_{x}" for x in ("fp32", "fp32_nf4", "fp16_nf4", "bf16_nf4")]
     for name in (*kernels, "cgemm_4bit_inference_naive_fp16", "cgemm_4bit_inference_naive_bf16"):
         setattr(bitsandbytes.functional.lib, name, SimpleNamespace(restype=None))
+
+
+def load_as_on_a_t4():
+    """Give Unsloth's loader a card's options, less the one that only CUDA can heed."""
+    from kit.hardware import Hardware
+    from kit.model import backend, load
+
+    t4, loader = Hardware(T4.name, 14.7, (7, 5)), backend.unsloth().FastLanguageModel
+    with_unsloth, from_pretrained = load._with_unsloth, loader.from_pretrained
+
+    def on_the_card(source, how, config):
+        assert how.precision == "fp16"
+        return with_unsloth(source, replace(how, hardware=t4), config)
+
+    load._with_unsloth = load._with_transformers = (
+        on_the_card  # a CPU's choice for a model that sees
+    )
+    loader.from_pretrained = lambda name, device_map, **rest: from_pretrained(name, **rest)

@@ -8,14 +8,14 @@ import torch
 
 from kit.config import SETTINGS
 from kit.model import score, scorer
-from tests.policies import load, on_the_plain_path
+from tests.policies import load, on_the_general_engine
 from tests.train.fixed import ROWS, assert_close, config, kit_steps, stock_steps
 
 
 def compare(folder, settings, tokens=None, plain=False):
     policy = load(folder)
     policy.budget.tokens = tokens or policy.budget.tokens
-    ours, logs = kit_steps(on_the_plain_path(policy) if plain else policy, settings)
+    ours, logs = kit_steps(on_the_general_engine(policy) if plain else policy, settings)
     at_once = 12 if settings.loss_type == "bnpo" else 4  # it divides by a micro-batch's tokens
     theirs, expected = stock_steps(load(folder), settings, at_once)
     assert_close(ours, theirs)

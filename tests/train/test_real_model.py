@@ -52,7 +52,7 @@ def test_the_default_model_takes_two_steps_on_the_fast_path_and_needs_no_network
         text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    assert "fast path" in done.stdout
+    assert "fast engine" in done.stdout
     run = kit.Run(tmp_path / "run")
     assert (run.record.environment.backend, list(run.record.environment.fallbacks)) == (
         "unsloth",

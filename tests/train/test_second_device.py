@@ -18,5 +18,5 @@ def test_a_whole_run_keeps_its_tensors_on_the_device(tiny_model, tmp_path):
         )
 
     done = run("run")
-    assert done.stdout.endswith("fast path [1, 2, 3]\n"), done.stderr[-3000:]
+    assert done.stdout.endswith("fast engine [1, 2, 3]\n"), done.stderr[-3000:]
     assert "tensors on two devices" in run("planted", "plant").stderr

@@ -14,7 +14,7 @@ from kit.model import adapter
 from kit.train import teacher_models
 from kit.train.teachers import Teachers
 from tests import tiny
-from tests.policies import load, plain_engine
+from tests.policies import load, plainest_engine
 from tests.train.fixed import ROWS, assert_close, config, kit_steps
 
 SMALL = {"steps": 3, "groups": 2, "group_size": 4, "max_new_tokens": 3, "warmup_steps": 0}
@@ -38,7 +38,7 @@ def scores_by_peft(base, folder=None):
     model = AutoModelForCausalLM.from_pretrained(base)
     with torch.no_grad():
         model = PeftModel.from_pretrained(model, folder) if folder else model
-        return plain_engine(model).scores([row.pair for row in ROWS], 0.9)[..., 0]
+        return plainest_engine(model).scores([row.pair for row in ROWS], 0.9)[..., 0]
 
 
 def first_gradient(policy, teachers, rows=ROWS, task=None, **settings):
@@ -46,8 +46,8 @@ def first_gradient(policy, teachers, rows=ROWS, task=None, **settings):
 
 
 def gradient_by_hand(policy, term_of):
-    """Differentiate the teacher's part of dapo's loss, row by row on the plain path."""
-    student = plain_engine(policy.model).scores([row.pair for row in ROWS], 0.9)[..., 0]
+    """Differentiate the teacher's part of dapo's loss, row by row on the general engine."""
+    student = plainest_engine(policy.model).scores([row.pair for row in ROWS], 0.9)[..., 0]
     mask = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.mask) for row in ROWS], True)
     loss = -(term_of(student.detach()) * student * mask).sum() / mask.sum()
     parts = torch.autograd.grad(loss, list(adapter.parameters(policy.model).values()))

@@ -78,7 +78,11 @@ def test_fresh_samples_go_through_the_model_once_however_they_are_accumulated(ti
     [
         (None, {}, "samples and scores, because the engine trains only a LoRA"),
         (None, {"beta": 0.1, "entropy_coef": 0.1}, "samples and scores"),
-        ({"use_dora": True}, {}, "samples and scores, because the fast path doesn't compute DoRA"),
+        (
+            {"use_dora": True},
+            {},
+            "samples and scores, because the fast engine doesn't compute DoRA",
+        ),
         ({"modules_to_save": ["norm"]}, {}, "samples and scores, because .* nothing else"),
         ({"lora_dropout": 0.1}, {}, "scores, because the engine has no dropout"),
         ({}, {"repetition_penalty": 1.2}, "samples, because `repetition_penalty` is set"),

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import kit
 from tests import tiny
-from tests.policies import load, on_the_plain_path
+from tests.policies import load, on_the_general_engine
 from tests.train import fixed
 
 
@@ -67,9 +67,9 @@ def test_unsloth_has_patched_what_it_does_for_users_and_the_trainers_are_still_t
 @pytest.mark.parametrize("name", ["llama", "qwen2", "4-bit", "own adapter"])
 def test_the_fast_path_gives_the_update_of_the_plain_one_without_unsloth(seen, models, name):
     assert f"unsloth, {'fp16' if seen['gpu'] else 'fp32'}" in seen[name]["policy"]
-    assert "fast path" in seen[name]["policy"]
+    assert "fast engine" in seen[name]["policy"]
     assert ("4-bit" in seen[name]["policy"]) == (name == "4-bit")
-    plain = on_the_plain_path(load(models[name]))
+    plain = on_the_general_engine(load(models[name]))
     (wanted,), _ = fixed.kit_steps(plain, fixed.config(steps=1))
     tolerance = 0.03 if seen["gpu"] or name == "4-bit" else 1e-4
     assert (seen[name]["gradient"] - wanted).norm() < tolerance * wanted.norm()

@@ -7,12 +7,12 @@ import io
 import json
 import sys
 from contextlib import redirect_stdout
-from dataclasses import replace
 
 from tests.train import simulated_gpu
 
 if sys.argv[1] == "gpu":
     simulated_gpu.install()
+    simulated_gpu.load_as_on_a_t4()
 
 import unsloth  # a user may import it before the kit does
 
@@ -23,17 +23,9 @@ from datasets import Dataset
 
 import kit
 from kit.bench.workload import noise
-from kit.hardware import Hardware
-from kit.model import load
 from kit.train.stage_trainers import TaskTrainer, WarmStartTrainer
 from tests.policies import nudged
 from tests.train import fixed
-
-if sys.argv[1] == "gpu":  # the loader gets a card's options, less the one that only CUDA can heed
-    t4, loader = Hardware("Tesla T4", 14.7, (7, 5)), unsloth.FastLanguageModel
-    with_unsloth, from_pretrained = load._with_unsloth, loader.from_pretrained
-    load._with_unsloth = lambda at, how, lora: with_unsloth(at, replace(how, hardware=t4), lora)
-    loader.from_pretrained = lambda name, device_map, **rest: from_pretrained(name, **rest)
 
 seen = {
     "device": unsloth.DEVICE_TYPE,

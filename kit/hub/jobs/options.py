@@ -24,6 +24,7 @@ class Loading(BaseModel):
     lora_rank: PositiveInt | None = None
     lora_alpha: PositiveInt | None = None
     max_length: PositiveInt | None = None
+    image_size: PositiveInt | None = None
     thinking: bool | None = None
     chat_template: str | None = None
 

@@ -14,7 +14,6 @@ from huggingface_hub import HfApi
 
 from kit.config import Config, configure
 from kit.evaluation.behaviour import signature
-from kit.hardware import Hardware
 from kit.hub import bundle
 from kit.hub.auth import check_name
 from kit.hub.errors import explained
@@ -24,7 +23,7 @@ from kit.hub.jobs.options import read_options
 from kit.rewards.scoring import as_rewards
 from kit.secrets import hub_token
 from kit.seeds import seed_of
-from kit.tasks.load import load_task
+from kit.tasks.load import default_model, load_task, shows_pictures
 from kit.templating import render
 from kit.types import KitError
 
@@ -87,12 +86,12 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     check_name(repo)
     options, config = read_options(repo, given)
     flavor = cost.flavor_of(options.flavor, api)
-    model = _model_name(options.model, api)
     secrets = dict(options.secrets or {})
     if token := hub_token():
         secrets["HF_TOKEN"] = token
 
     task = load_task(source, **(options.task_options or {}))
+    model = _model_name(options.model or default_model(task), api)
     if "schedule" not in given and task.demonstrates != "moves":  # `full` is for environments
         given |= {"schedule": "auto"}
         options, config = read_options(repo, given)
@@ -107,6 +106,8 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     recipe = task.source
     if isinstance(source, str | os.PathLike):  # these options may hold functions, unlike `source`
         recipe = {"source": os.fspath(source), "options": options.task_options or {}}
+    if shows_pictures(task) and task.size("train"):  # a pickle has their files in it
+        recipe = None
 
     pickler = f"cloudpickle=={importlib.metadata.version('cloudpickle')}"
     reporter = [] if config.report_to == "none" else [config.report_to]
@@ -145,7 +146,6 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
 
 
 def _model_name(model: object, api: HfApi | None) -> str:
-    model = model or Hardware.default_model
     if not isinstance(model, str | os.PathLike):
         raise KitError("A loaded model can't be sent to a job. Give its Hub name as model=.")
     name = str(model)

@@ -6,7 +6,7 @@ import copy
 import html
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,10 +14,14 @@ from urllib.parse import quote
 import gradio as gr
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from kit import rollout
+from kit.messages import with_system
 from kit.model.renderer import Renderer
+from kit.model.small_files import model_class
+from kit.model.vision import Vision, plain
+from kit.pictures import Picture, placed
 from kit.publishing.formatting import render
 from kit.publishing.space.steps import remarks, scorecards
 from kit.tasks.load import reload_task
@@ -45,33 +49,47 @@ class Generator:
     def __init__(self, folder: Path) -> None:
         self.settings = json.loads((folder / "app.json").read_bytes())
         base = self.settings["base"] or folder / "base"
-        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        model = model_class(AutoConfig.from_pretrained(base)).from_pretrained(
+            base, dtype=torch.float32
+        )
         # ZeroGPU has no card at start-up, so the weights are read on the CPU and moved after.
         model = PeftModel.from_pretrained(model, str(folder / "adapter"), torch_device="cpu")
         self.model = model.merge_and_unload().to("cuda" if torch.cuda.is_available() else "cpu")
         tokenizer = AutoTokenizer.from_pretrained(folder / "adapter")
         ends = self.model.generation_config.eos_token_id or []
         stop = [tokenizer.eos_token_id, *([ends] if isinstance(ends, int) else ends)]
-        self.renderer = Renderer(tokenizer, stop, self.settings["thinking"])
+        vision = None
+        if size := self.settings["image_size"]:
+            vision = Vision(self.model, AutoProcessor.from_pretrained(folder / "adapter"), size)
+        self.renderer = Renderer(tokenizer, stop, self.settings["thinking"], vision)
 
     def sample(self, queries: Sequence[Query], n: int, sampling: Sampling) -> list[list[Reply]]:
         return [[self._reply(query, sampling.max_new_tokens)] * n for query in queries]
 
     def _reply(self, query: Query, limit: int) -> Reply:
         prompt, begun = self.renderer.begin(query)
-        room = getattr(self.model.config, "max_position_embeddings", 4096) - limit
+        room = getattr(self.model.config.get_text_config(), "max_position_embeddings", 4096) - limit
         if len(prompt) > room:
             raise KitError(f"The prompt has {len(prompt)} tokens. Shorten it to {room}.")
-        inputs = torch.tensor([prompt], device=self.model.device)
-        output = self.model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=limit,
-            do_sample=False,
-            repetition_penalty=1.0,
-            eos_token_id=sorted(self.renderer.stop),
-            pad_token_id=self.renderer.end,
+        inputs, vision = (
+            torch.tensor([plain(prompt)], device=self.model.device),
+            self.renderer.vision,
         )
+        patches = inputs.new_tensor([[token < 0 for token in prompt]])
+        sees: Any = (
+            vision.inputs([prompt], patches) if vision and patches.any() else nullcontext({})
+        )
+        with sees as pictures:
+            output = self.model.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=limit,
+                do_sample=False,
+                repetition_penalty=1.0,
+                eos_token_id=sorted(self.renderer.stop),
+                pad_token_id=self.renderer.end,
+                **pictures,
+            )
         ids = tuple(output[0, len(prompt) :].tolist())
         return Reply(
             self.renderer.decode(ids, begun), ids, prompt, ids[-1] not in self.renderer.stop
@@ -109,19 +127,22 @@ def interface(folder: Path, generator: Generator, play: Play) -> Any:
 
 def _ask(task: QuestionTask, settings: dict[str, Any], play: Play) -> None:
     @_showing_errors()
-    def answer(system: str | None, prompt: str | None) -> str:
+    def answer(system: str | None, prompt: str | None, image: Any = None) -> str:
         system, prompt = system or "", prompt or ""
         if not 0 < len(prompt.strip()) <= _MOST_CHARACTERS - len(system):
             raise KitError(f"Write a prompt, of at most {_MOST_CHARACTERS:,} characters.")
         asked = copy.copy(task)  # a task may put worked examples before each question
         asked.system = system
-        return play(asked, Problem("own", 0, 0, {"prompt": prompt})).turns[0].reply.text
+        whole = placed(with_system(prompt, ""), [Picture.of(image)]) if image else prompt
+        return play(asked, Problem("own", 0, 0, {"prompt": whole})).turns[0].reply.text
 
     system = gr.Textbox(settings["system"], label="System prompt")
     prompt = gr.Textbox(settings["example"], label="Prompt", lines=4)
+    sees = settings["image_size"]
+    image = [gr.Image(type="pil", image_mode=None, label="Picture", height=240)] if sees else []
     button = gr.Button("Run the model", variant="primary")
     reply = gr.Textbox(label="Reply", lines=4, interactive=False)
-    button.click(answer, [system, prompt], reply, api_name="answer")
+    button.click(answer, [system, prompt, *image], reply, api_name="answer")
 
 
 def _watch(task: Task, levels: int, play: Play) -> None:
@@ -179,5 +200,5 @@ def _episode_html(task: Task, episode: Episode, offered: int) -> str:
         refused=sum(not turn.step.info.get("valid", True) for turn in turns),
         pictures=rollout.pictures_of(task, rollout.State(episode.problem), turns),
         cards=cards,
-        remarks=remarks(cards, rollout.text_of(turns[0].prompt)),
+        remarks=remarks(cards, rollout.shown_text(turns[0].prompt)),
     )

@@ -40,11 +40,13 @@ def live_files(run: Run, facts: Facts, adapter: Files) -> Files:
         "levels": run.config.levels,
         "system": system,
         "thinking": facts.record.model.thinking,
-        "example": next(map(facts.question, facts.last_episodes), ""),
+        "image_size": facts.record.model.image_size * facts.record.task.pictures,
+        "example": facts.fixed_question or next(map(facts.question, facts.last_episodes), ""),
         "max_new_tokens": facts.max_new_tokens,
     }
     # ZeroGPU chooses torch, and Gradio chooses huggingface_hub.
     pins = [pin for pin in bundle.requirements() if project_of(pin) not in _UNUSED]
+    pins += ["torchvision"] * facts.record.task.pictures
     texts = {
         "app.py": render("app.py"),
         "app.json": json.dumps(settings, indent=1),

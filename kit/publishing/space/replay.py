@@ -33,6 +33,7 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
             "tag": tags.get(index),
             "level": f"Level {row[0]['level']}, where 0 is the easiest." if has_levels else "",
             "question": shortened(facts.question(row[0]), _LONGEST_TEXT),
+            "picture": data_address(svg) if (svg := _asked_about(row[0])) else None,
             "answer": shortened(facts.answer(row[-1]), _LONGEST_TEXT),
             "episodes": {
                 stage: {
@@ -68,6 +69,12 @@ def reply_of(turn: Mapping[str, Any]) -> str:
     return f"{text} [cut off]" if turn.get("truncated") else text
 
 
+def _asked_about(episode: Mapping[str, Any]) -> str | None:
+    """Return the picture of a problem that has only the one, in its question."""
+    is_only = not any(turn.get("picture") for turn in episode["turns"])
+    return episode.get("picture") if is_only else None
+
+
 def _steps(
     facts: Facts, episode: Mapping[str, Any], pictures: dict[str, int]
 ) -> list[dict[str, Any]]:
@@ -75,6 +82,7 @@ def _steps(
     turns, cards = episode["turns"], saved_scorecards(facts, episode)
     said = remarks(cards, turns[0]["prompt"])
     drawn = [moment.get("picture") for moment in (episode, *turns)]
+    drawn[0] = None if _asked_about(episode) else drawn[0]
     paid = list(accumulate((float(turn["reward"] or 0) for turn in turns), initial=0.0))
     is_paid = len(turns) > 1 and any(paid)
     so_far = [f"Reward so far {number(total)}" if is_paid else "" for total in paid]

@@ -9,14 +9,17 @@ import random
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from kit import rewards
+from kit.pictures import SHOWN, as_svg, pictures_in, without_pictures
 from kit.rewards.answers import gold, references
 from kit.tasks.data.answers import kind_of, labels_in, working_of
-from kit.tasks.data.columns import Template, fields_of
+from kit.tasks.data.columns import Template, fields_of, named
 from kit.tasks.data.messages import unusable_columns
+from kit.tasks.data.picture_cells import picture_columns, with_pictures
 from kit.tasks.data.records import ColumnMap, build_record, map_columns, prompt_text
 from kit.tasks.data.splits import Order, question_id, row_id, split_records, wording_id
 from kit.tasks.data.tables import read_table
@@ -65,10 +68,11 @@ def _build(
         kept.append(row)
         ids.setdefault(question_id(row), set()).add(row_id(raw, row, column_map))
     doubts = []
-    if unusable := [name for name in unusable_columns(rows) if name != column_map.answer]:
+    used = column_map.answer, *column_map.pictures
+    if unusable := [name for name in unusable_columns(rows) if name not in used]:
         doubts.append(
-            f"The model reads only text, so it can't use the column(s) {', '.join(unusable)}. "
-            "Rewards can still name them."
+            f"The model reads only text and pictures that are here as files, so it can't use the "
+            f"column(s) {', '.join(unusable)}. Rewards can still name them."
         )
     if empty:
         doubts.append(f"Left out because they have no prompt: {_listed(empty)}.")
@@ -130,6 +134,7 @@ class DatasetTask(QuestionTask):
         *,
         prompt: Template | None = None,
         answer: str | None = None,
+        image: str | None = None,
         columns: Mapping[str, str] | None = None,
         system: str = "",
         reply: str = "",
@@ -153,7 +158,11 @@ class DatasetTask(QuestionTask):
             raise KitError(f"{table.name} has no rows. Give each problem a row, below the header.")
         self.name = table.name if isinstance(source, str) else "dataset"
         self.system, self.reply = system, check_reply(reply)
-        self.column_map = map_columns(table, prompt, answer, columns or {})
+        pictures = picture_columns(table.rows, table.folder, image, table.name)
+        pictures = [name for name in pictures if not named([name], [answer or ""])]
+        read = partial(with_pictures, columns=pictures, folder=table.folder, name=table.name)
+        table = replace(table, rows=read(table.rows), held_out=read(table.held_out))
+        self.column_map = map_columns(table, prompt, answer, columns or {}, pictures)
         self._row_ids: RowIds = {}
         how = self.column_map, table.name, max_prompt_chars, self._row_ids
         (rows, doubts), (given, more) = _build(table.rows, *how), _build(table.held_out, *how)
@@ -260,7 +269,7 @@ class DatasetTask(QuestionTask):
 
     def _shown(self, count: int) -> list[tuple[str, str]]:
         pairs = ((prompt_text(row), cell_text(row["answer"])) for row in self.rows[:count])
-        return [(shortened(prompt, 400), shortened(answer, 400)) for prompt, answer in pairs]
+        return [(shortened(without_pictures(p, SHOWN), 400), shortened(a, 400)) for p, a in pairs]
 
     def describe(self, count: int = 5) -> str:
         """Say what was read, and show the first rows."""
@@ -274,7 +283,6 @@ class DatasetTask(QuestionTask):
         return self.describe()
 
     def _repr_html_(self) -> str:
-        header, rows = ("prompt", "answer"), self._shown(5)
-        return render(
-            "tasks/templates/table.html", summary=self._summary(), header=header, rows=rows
-        )
+        pictures = [as_svg(pictures_in(row["prompt"]), 96) for row in self.rows[:5]]
+        rows = zip(self._shown(5), pictures, strict=True)
+        return render("tasks/templates/table.html", summary=self._summary(), rows=list(rows))

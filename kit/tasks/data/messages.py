@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from kit.messages import write_reply
+from kit.pictures import joined
 from kit.tasks.data.columns import named
-from kit.tasks.data.values import Record, json_value, python_value, unpadded
+from kit.tasks.data.values import Embedded, Record, json_value, python_value, unpadded
 from kit.types import KitError, Message
 
 _OTHER_NAMES = {
@@ -21,9 +22,9 @@ _OTHER_NAMES = {
 }
 _ROLES = {name: role for role, names in _OTHER_NAMES.items() for name in (role, *names.split())}
 _MEDIA = ("image", "img", "picture", "photo", "audio", "video", "pixel_values")
-# Bytes, a PIL image or a decoder as Python prints them, a data URL, or the name of a media file.
+# A decoder as Python prints it, a data URL, or the name of a media file.
 _MEDIA_VALUE = re.compile(
-    r"(?i)b['\"].*\\x|<(PIL|torchcodec|datasets)\.|data:(image|audio|video)/"
+    r"(?i)<(torchcodec|datasets)\.|data:(image|audio|video)/"
     r"|\S+\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)$"
 )
 
@@ -64,14 +65,13 @@ def reply_in(answer: Any, where: str) -> Any:
 def _message(parts: Mapping[str, Any], where: str) -> Message:
     role, content = parts.get("role", parts.get("from")), parts.get("content", parts.get("value"))
     calls = parts.get("tool_calls") or list(filter(None, [parts.get("function_call")]))
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        if kind := next((p["type"] for p in content if p.get("type", "text") != "text"), None):
-            raise KitError(
-                f"{where} has a message with a part of the type `{kind}`, but the kit trains on "
-                "text only. Take such parts out, or describe them in words."
-            )
-        if all(isinstance(part.get("text"), str) for part in content):
-            content = "".join(part["text"] for part in content)
+    images = []
+    if isinstance(content, list):
+        try:
+            whole = joined({"role": role, "content": content})
+        except KitError as error:
+            raise KitError(f"{where} can't be used. {error}") from None
+        content, images = whole["content"], whole.get("images", [])
     if calls and content is None:
         content = ""
     if not isinstance(role, str) or not isinstance(content, str):
@@ -85,6 +85,7 @@ def _message(parts: Mapping[str, Any], where: str) -> Message:
         made = _parsed(content, where, "a tool call")
         calls, content = made if isinstance(made, list) else [made], ""
     message: Message = {"role": _ROLES[role], "content": content}
+    message |= {"images": images} if images else {}
     if message["role"] == "tool":
         message |= {key: parts[key] for key in ("name", "tool_call_id") if parts.get(key)}
     if calls:
@@ -134,7 +135,8 @@ def unusable_columns(rows: Sequence[Record]) -> list[str]:
     def is_media(value: Any) -> bool:
         if isinstance(value, dict | list):
             return any(map(is_media, [*value.values()] if isinstance(value, dict) else value[:1]))
-        return isinstance(value, str) and bool(_MEDIA_VALUE.match(value[:300]))
+        is_named = isinstance(value, str) and bool(_MEDIA_VALUE.match(value[:300]))
+        return is_named or isinstance(value, Embedded)
 
     filled = dict.fromkeys(name for row in rows for name, value in row.items() if value)
     by_name = named(filled, [*_MEDIA, "chat_template_kwargs"])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kit.messages import with_system, write_reply
+from kit.pictures import PLACE, Picture, placed
 from kit.rewards.answers import references
 from kit.rollout import text_of
 from kit.tasks.data.answers import LABEL_COLUMNS, label_column, labelled_text, unwrapped
@@ -31,6 +32,8 @@ from kit.tasks.data.values import Record, cell_text, unpadded
 from kit.tools.toolbox import with_tools
 from kit.types import KitError, Message
 
+_MOST_LISTED = 20  # labels in a question
+
 
 def prompt_text(row: Mapping[str, Any]) -> str:
     prompt = row["prompt"]
@@ -50,13 +53,19 @@ class ColumnMap:
     choices: str = ""  # the one of the prompt's columns that has a multiple choice's options
     first_choice: int | None = None  # the number of the first, if the answers are such numbers
     padded: bool = False  # whether the table gives each row's objects the fields of all rows
+    pictures: Sequence[str] = ()  # the columns that hold them
 
     def __str__(self) -> str:
-        return f"Prompt: {' + '.join(self.prompt)}. Answer: {self.answer or 'none'}."
+        used = dict.fromkeys([*self.pictures, *self.prompt])
+        return f"Prompt: {' + '.join(used)}. Answer: {self.answer or 'none'}."
 
 
 def map_columns(
-    table: Table, prompt: Template | None, answer: str | None, aliases: Mapping[str, str]
+    table: Table,
+    prompt: Template | None,
+    answer: str | None,
+    aliases: Mapping[str, str],
+    pictures: Sequence[str] = (),
 ) -> ColumnMap:
     """Follow what the user said, and go by the usual names for the rest."""
     columns = list(dict.fromkeys(name for row in table.rows for name in row))
@@ -64,6 +73,15 @@ def map_columns(
     aliases = dict(aliases)
     prompt = prompt or aliases.pop("prompt", None)
     answer = aliases.pop("answer", None) if answer is None else answer
+    others = [name for name in columns if name not in pictures]
+    is_question = isinstance(prompt, str) and " " in prompt and not named(columns, [prompt])
+    if pictures and is_question and not fields_of(str(prompt)):
+        prompt = _about(pictures, str(prompt))
+    elif pictures and not prompt and not named(others, (*PROMPTS, *WEAK_PROMPTS)):
+        if answer is None:
+            answer = guess_answer(others, first, source) or label_column(table.rows, others)
+            answer = answer or (others[0] if len(others) == 1 else "")
+        prompt = _about(pictures, _question(table, answer and find(answer, columns, source)))
     if not prompt and columns in (["column1"], ["column1", "column2"]):
         lengths = [sum(len(cell_text(row.get(name))) for row in table.rows) for name in columns]
         if lengths[0] == max(lengths):
@@ -91,7 +109,7 @@ def map_columns(
         template, fields = prompt, bind(prompt, columns, source)
         if not (used := list(fields.values())):
             raise KitError(f"The prompt template names none of: {', '.join(columns)}.")
-    rest = [name for name in columns if name not in used]
+    rest = [name for name in columns if name not in (*used, *pictures)]
     if answer is None:
         # Beside a question or an instruction, a column such as `difficulty` only describes it.
         could_label = named(rest, LABEL_COLUMNS) if named(used, PROMPTS) else rest
@@ -100,9 +118,27 @@ def map_columns(
     aliases = {new: find(old, known, source) for new, old in aliases.items()}
     system = next(iter(named(rest, ["system", "system_prompt"])), "")
     first_choice = counted_from(table.rows, choices, answer) if choices else None
-    return ColumnMap(
-        used, answer, template, fields, aliases, system, choices, first_choice, table.padded
-    )
+    how = template, fields, aliases, system, choices, first_choice, table.padded, pictures
+    return ColumnMap(used, answer, *how)
+
+
+def _about(pictures: Sequence[str], question: str) -> str:
+    """Return the template that asks one question about each row's pictures."""
+    fields = "".join(f"{{{column}}}" for column in pictures)
+    return question.replace(PLACE, fields, 1) if PLACE in question else fields + question
+
+
+def _question(table: Table, answer: str) -> str:
+    """Return what is asked about pictures that come with no question."""
+    answers = {cell_text(value_at(row, answer)).strip() for row in table.rows} - {""}
+    if not 2 <= len(answers) <= min(_MOST_LISTED, len(table.rows) / 2):
+        return "What does this picture show?"
+    labels = ", ".join(sorted(answers)).replace("{", "{{").replace("}", "}}")
+    return f"Which of these does the picture show: {labels}?"
+
+
+def _pictures(cell: Any) -> list[Picture]:
+    return [one for one in (cell if isinstance(cell, list) else [cell]) if isinstance(one, Picture)]
 
 
 def _prompt(row: Record, column_map: ColumnMap, where: str) -> str | list[Message]:
@@ -115,7 +151,7 @@ def _prompt(row: Record, column_map: ColumnMap, where: str) -> str | list[Messag
                 f"{where} has the prompt {reprlib.repr(cells[0])}. Give text or chat messages, "
                 f'or name a field of it, as prompt="{column_map.prompt[0]}.FIELD".'
             )
-    texts = [cell_text(cell).strip() for cell in cells]
+    texts = ["".join(_pictures(cell)) or cell_text(cell).strip() for cell in cells]
     if column_map.choices:
         texts[-1] = listed(choices_in(cells[-1])) or texts[-1] if any(texts[:-1]) else ""
     if column_map.template is None or not any(texts):
@@ -161,6 +197,11 @@ def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | Non
         return None
     if isinstance(prompt, str) and (system := cell_text(row.get(column_map.system))):
         prompt = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    if pictures := [p for column in column_map.pictures for p in _pictures(row.get(column))]:
+        try:
+            prompt = placed(with_system(prompt, ""), pictures)
+        except KitError as error:
+            raise KitError(f"{where} can't be used. {error}") from None
     if tools := tools_in(row):
         prompt = with_tools(with_system(prompt, ""), tools)
     if not isinstance(answer, list | dict):

@@ -11,7 +11,8 @@ from typing import Any
 from kit.secrets import hub_token
 from kit.tasks.data import sheets
 from kit.tasks.data.json_files import read_json_file
-from kit.tasks.data.values import Record, check_bytes, check_rows, json_value
+from kit.tasks.data.picture_cells import read_folder
+from kit.tasks.data.values import Record, check_bytes, check_rows, from_arrow, json_value
 from kit.types import KitError
 
 FORMATS = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -30,6 +31,7 @@ class Table:
     held_out: list[Record] = field(default_factory=list)
     notes: Sequence[str] = ()
     padded: bool = False  # by Arrow, with nulls
+    folder: Path = Path()  # where the paths of its pictures start
 
 
 def _with_label_names(rows: list[Record], features: Mapping[str, Any]) -> list[Record]:
@@ -49,7 +51,7 @@ def _rows(items: Any, name: str) -> list[Record]:
         )
     check_rows(len(items), name)
     if hasattr(items, "to_list"):
-        items = _with_label_names(items.with_format(None).to_list(), items.features)
+        items = _with_label_names(from_arrow(items.with_format("arrow")[:]), items.features)
     rows = []
     for number, item in enumerate(items, 1):
         if isinstance(item, str):
@@ -121,7 +123,7 @@ def _from_parquet(path: Path) -> Table:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             check_rows(file.metadata.num_rows, path.name)
-            rows = file.read().to_pylist()
+            rows = from_arrow(file.read())
             if b"ClassLabel" in (file.schema_arrow.metadata or {}).get(b"huggingface", b""):
                 from datasets import Features
 
@@ -191,7 +193,9 @@ def read_table(
     path = Path(source).expanduser()
     try:
         if path.is_file():
-            return _from_file(path, wanted, header, sheet)
+            return replace(_from_file(path, wanted, header, sheet), folder=path.parent)
+        if source and path.is_dir() and (found := read_folder(path)):
+            return Table(path.resolve().name, *found, folder=path)
         is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
         if (source and path.is_dir()) or (is_hub_name and path.suffix.lower() not in FORMATS):
             return _from_hub(source, subset, split)

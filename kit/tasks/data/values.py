@@ -8,7 +8,10 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from kit.types import KitError
 
@@ -33,6 +36,41 @@ class SpelledFloat(float):
         return number
 
 
+class Embedded(str):
+    """A cell that holds a picture or another file itself, as its `source`, which isn't read yet."""
+
+    source: Any
+
+    @classmethod
+    def of(cls, source: Any) -> Embedded:
+        cell = cls("(a file)")
+        # An image that has only been opened would stay in memory once it had been decoded.
+        is_unread = getattr(source, "filename", "") and getattr(source, "tile", None)
+        cell.source = Path(source.filename) if is_unread and not source.tell() else source
+        return cell
+
+
+def from_arrow(table: Any) -> list[Record]:
+    """Return an Arrow table's rows. The files in it stay where they are, as on a disk."""
+
+    def cell(scalar: Any) -> Any:
+        if not scalar.is_valid or "bytes: " not in str(scalar.type):
+            return scalar.as_py()
+        if not hasattr(scalar, "items"):
+            return [*map(cell, scalar)]
+        if set(scalar) != {"bytes", "path"}:
+            return {name: cell(value) for name, value in scalar.items()}
+        file = scalar["bytes"]
+        return Embedded.of(file.as_buffer()) if file.is_valid else scalar["path"].as_py()
+
+    with_files = [field.name for field in table.schema if "bytes: " in str(field.type)]
+    columns = {
+        name: [*map(cell, table[name])] if name in with_files else table[name].to_pylist()
+        for name in table.column_names
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
 def check_rows(count: int, name: str) -> None:
     if count > MAX_ROWS:
         raise KitError(f"{name} has more rows than the limit of {MAX_ROWS:,}. Load a part of it.")
@@ -54,8 +92,12 @@ def json_value(value: Any, where: str, depth: int = 0) -> Any:
         )
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    if value is None or type(value) in (str, int, bool, float, SpelledFloat):
+    if value is None or type(value) in (str, int, bool, float, SpelledFloat, Embedded):
         return value
+    if isinstance(value, Mapping) and isinstance(value.get("bytes"), bytes):
+        value = value["bytes"]
+    if isinstance(value, Image.Image | bytes):
+        return Embedded.of(value)
     if depth > MAX_DEPTH:
         raise KitError(f"{where} nests too deeply. Keep to {MAX_DEPTH} levels of lists or objects.")
     if isinstance(value, Mapping):

@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import lru_cache
 
 from kit.messages import answer_of
+from kit.pictures import placed
 from kit.tasks.layout import critic, prompts
 from kit.tasks.layout.edits import FINALIZE, Edit, apply, parse
 from kit.tasks.layout.metrics import assess
 from kit.tasks.layout.page import Page
+from kit.tasks.layout.svg import photograph
 from kit.tasks.layout.templates import FAMILIES
 from kit.tasks.layout.tools import Refused
 from kit.types import KitError, Message, Step
@@ -39,8 +41,10 @@ class LayoutEnv:
     `edits_left` how many replies remain.
     """
 
-    def __init__(self, page: Page, level: int = 0, reward: str = "anchored") -> None:
-        self.page, self.level, self.reward = page, level, reward
+    def __init__(
+        self, page: Page, level: int = 0, reward: str = "anchored", see: bool = False
+    ) -> None:
+        self.page, self.level, self.reward, self.see = page, level, reward, see
         self.report = _assess(page)
         self.refusal = ""
         self.done = False
@@ -64,7 +68,8 @@ class LayoutEnv:
         return {edit.target for edit in self.edits}
 
     def prompt(self) -> list[Message]:
-        return prompts.messages(self.page, self.report, self.level, self.refusal, self.touched)
+        messages = prompts.messages(self.page, self.report, self.level, self.refusal, self.touched)
+        return placed(messages, [photograph(self.page)]) if self.see else messages
 
     def step(self, reply: str) -> Step:
         if self.done:

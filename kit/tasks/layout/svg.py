@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import random
+from functools import lru_cache
 from html import escape
 
+from kit.pictures import Picture
 from kit.tasks.layout.art import circle, illustration, mix, polygon, rect
 from kit.tasks.layout.page import FAINT, LEADING, LOUD, SIDES, Element, Look, Page, text_width
 
@@ -22,6 +24,23 @@ def draw(page: Page) -> str:
         f"{rect(0, 0, page.width, page.height, page.look.paper)}"
         f"{''.join(_framed(element, page.look) for element in layers)}</svg>"
     )
+
+
+@lru_cache(maxsize=256)
+def photograph(page: Page) -> Picture:
+    """Return a page as pixels. The fonts are matplotlib's, so that every machine draws the same."""
+    import matplotlib
+    from resvg_py import svg_to_bytes
+
+    png = svg_to_bytes(
+        draw(page),
+        zoom=512 / max(page.width, page.height),
+        skip_system_fonts=True,
+        font_dirs=[f"{matplotlib.get_data_path()}/fonts/ttf"],
+        serif_family="DejaVu Serif",
+        sans_serif_family="DejaVu Sans",
+    )
+    return Picture.of(bytes(png))
 
 
 def _framed(element: Element, look: Look) -> str:

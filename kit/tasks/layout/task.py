@@ -72,7 +72,10 @@ _COMPONENTS = (gain, phase_bonus, brief_gain, repeat_cost, invalid_cost, finish)
 
 
 class LayoutTask(Task):
-    """The layout gym. `family` keeps every level to posters, covers or flyers."""
+    """The layout gym. `family` keeps every level to posters, covers or flyers.
+
+    With `see`, each prompt also holds a picture of the page.
+    """
 
     name = "layout"
     levels = len(FLAWS_AT_LEVEL)
@@ -82,13 +85,15 @@ class LayoutTask(Task):
     score_name = "quality gain"
     example_problem = EXAMPLE
 
-    def __init__(self, reward: str = "anchored", family: str | None = None) -> None:
+    def __init__(
+        self, reward: str = "anchored", family: str | None = None, see: bool = False
+    ) -> None:
         if reward not in REWARDS:
             raise KitError(f"The layout task has no reward `{reward}`. Use {_or(*REWARDS)}.")
         if family is not None and family not in FAMILIES:
             raise KitError(f"The layout task has no family `{family}`. Use {_or(*FAMILIES)}.")
-        self.reward, self.family = reward, family
-        self.fingerprint = family or ""
+        self.reward, self.family, self.see = reward, family, see
+        self.fingerprint = (family or "") + "seen" * see
         self.rewards = tuple(Reward(f) for f in _COMPONENTS if f.__name__ in REWARDS[reward])
 
     def problem(self, split: str, level: int, index: int) -> Problem:
@@ -114,7 +119,7 @@ class LayoutTask(Task):
             # A third of the easiest training pages. Saved runs are checked on the first ones.
             if (problem.split, problem.level) == ("train", 0) and problem.index // 32 % 3 == 2:
                 page = varied(page, problem.seed)
-        return LayoutEnv(page, problem.level, self.reward)
+        return LayoutEnv(page, problem.level, self.reward, self.see)
 
     def lead_in(self, problem: Problem, rng: random.Random) -> list[str]:
         """Lead to a fresh start, a finished page, a step on the way, or a random edit's result."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from bisect import bisect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,6 +30,7 @@ PLANNED = (*WARM_START, *EVALUATION, *GRPO, *VALIDATION)
 # The most seconds for each part when the user sets no budget.
 _WARM_START_SECONDS, _GRPO_SECONDS, _EVALUATION_SECONDS = 300, 1800, 180
 _LABELS_SECONDS = 450  # for all but GRPO, in a run that learns most in its warm start
+_PICTURES_SECONDS = 270  # more for a warm start that has pictures to encode
 _RARE = 0.15  # a success rate at which small groups would often hold no success
 _PROBED = 150  # about how many replies a run marks to notice an edit of its rewards
 _FEWEST_TO_VALIDATE = 10
@@ -216,9 +218,8 @@ class Planner:
             played = min(played, played if size is None else size * self.config.levels_of(task))
             best_of = self.config.eval_best_of * (self.config.eval_best_of > 1)
             each = (speed.evaluation(task, lengths, played * (1 + best_of)) for lengths in stages)
-            return sum(each) + speed.reward * (
-                played * len(task.baselines()) + _PROBED * bool(count)
-            )
+            marked = played * len(task.baselines()) + _PROBED * bool(count)
+            return sum(each) + speed.reward * marked + speed.pictures * played
 
         size = task.size("test")
         if self.timed:
@@ -248,8 +249,15 @@ class Planner:
         step = self.speed.training(batch * sum(map(_tokens, batches)) / len(self.shown))
         rest = max(_LABELS_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
         allowed = self._seconds_for(*(0.85, rest) if labels else (0.4, _WARM_START_SECONDS))
-        done = self.done.warm_start
-        self.choose(warm_start_steps=done + steps_that_fit(max(wanted - done, 1), step, allowed))
+        done, distinct = self.done.warm_start, task.size("train") or math.inf
+        if self.speed.pictures and not self.config.minutes:
+            allowed += _PICTURES_SECONDS
+
+        def seconds(steps: int) -> float:
+            return steps * step + self.speed.pictures * min(steps * batch, distinct)
+
+        fitting = bisect(range(1, max(wanted - done, 1) + 1), allowed, key=seconds)
+        self.choose(warm_start_steps=done + max(fitting, 1))
         count = self.config.warm_start_steps
         self.is_short = count < wanted and "warm_start_steps" in self.open
         if labels and count < wanted / 2 and self.is_short:
@@ -257,7 +265,7 @@ class Planner:
                 f"There is time for {count} of the {wanted} steps that the warm start should have. "
                 "A higher `minutes`, or a GPU, would give a better model."
             )
-        self.seconds["warm start"] = max(count - done, 0) * step
+        self.seconds["warm start"] = seconds(max(count - done, 0))
         if "demonstrations" in self.open:
             why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
             self.reasons["demonstrations"] = why
@@ -282,6 +290,7 @@ class Planner:
         groups, size = self.config.groups, self.config.group_size
 
         step = self.speed.grpo_step(self.lengths, groups, size)
+        step += self.speed.pictures * groups * (not (taught and self.task.size("train")))
         if polishing:
             wanted, why = 4, "the warm start should leave little to learn"
         elif self.config.minutes:

@@ -13,6 +13,7 @@ import torch
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.model.tree import Pair, Tree, inputs_of
+from kit.model.vision import pictures_of, plain
 from kit.train.planning.survey import Survey
 from kit.train.trajectory import trajectory_of
 from kit.types import Episode, Task
@@ -30,6 +31,7 @@ class Lengths:
     prompt: float
     reply: float
     longest: int  # a batch decodes until its longest reply ends
+    pictures: float = 0.0
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Lengths:
@@ -37,7 +39,8 @@ class Lengths:
         prompts = {prompt for prompt, _ in pairs}
         written = (sum(len(turn.reply.ids) for turn in episode.turns) for episode in episodes)
         reply = fmean(len(reply) for _, reply in pairs)
-        return cls(len(Tree().add(prompts)) / len(prompts), reply, max(written))
+        pictures = fmean(len(pictures_of(prompt)) for prompt in prompts)
+        return cls(len(Tree().add(prompts)) / len(prompts), reply, max(written), pictures)
 
     @property
     def short(self) -> bool:
@@ -56,6 +59,7 @@ class Speed:
     token: float
     latency: float
     reward: float = 0.0
+    pictures: float = 0.0  # to encode those of a prompt that is new
 
     def training(self, tokens: float) -> float:
         return self.update + self.token * tokens
@@ -84,7 +88,7 @@ def speed_of(policy: LoraPolicy, seen: Survey, episodes: Sequence[Episode]) -> S
     pairs: list[Pair] = []
     for episode in episodes:
         prompt, reply = trajectory_of(episode).pair
-        pairs.append((prompt[-most // 2 :], reply[: most // 2]))
+        pairs.append((tuple(plain(prompt[-most // 2 :])), reply[: most // 2]))
         if (tokens := len(Tree().add(map(inputs_of, pairs)))) >= most * 0.75:
             break
     # The first backward pass also allocates memory and compiles kernels.
@@ -93,7 +97,9 @@ def speed_of(policy: LoraPolicy, seen: Survey, episodes: Sequence[Episode]) -> S
     token, lengths = (large - small) / tokens, Lengths.of(seen.episodes)
     explained = Speed(0, token, 0).sampling(lengths, len(seen.groups), len(seen.groups[0]))
     latency = max(seen.seconds - explained, 0.2 * seen.seconds) / lengths.longest
-    return Speed(small, token, latency, seen.seconds_to_mark)
+    vision = policy.renderer.vision
+    looking = lengths.pictures * vision.seconds / max(vision.encoded, 1) if vision else 0.0
+    return Speed(small, token, latency, seen.seconds_to_mark, looking)
 
 
 def _timed_update(policy: LoraPolicy, pairs: Sequence[Pair]) -> float:

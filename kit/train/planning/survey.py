@@ -25,7 +25,7 @@ class Survey:
     """`right` counts the successes, and is None if success is unknown."""
 
     groups: Sequence[Sequence[Episode]]
-    seconds: float  # to sample them
+    seconds: float  # to sample them, once their pictures were encoded
     seconds_to_mark: float  # for each
     right: int | None
     rewards_differ: bool  # within some group, which is all that GRPO can learn from
@@ -60,15 +60,19 @@ def survey(policy: LoraPolicy, task: Task, rewards: Sequence[Reward], config: Co
     curriculum = Curriculum(task, replace(config, seed=seed, curriculum="uniform", states=0))
     count = min(_PROMPTS, config.groups * config.group_size // n)
     states, began = [State(*drawn) for drawn in curriculum.draw(count)], time.monotonic()
+    vision = policy.renderer.vision
+    looking = vision.seconds if vision else 0.0
     turns = task.max_turns if task.credit == "episode" else 1
     with FractionalBar(desc="Planning", total=count * n, unit="reply", delay=1) as bar:
         sampling = replace(config.sampling(task), progress=lambda done: bar.advance(done / turns))
         groups = branch(policy, task, states, n, sampling, seed)
     seconds, episodes = time.monotonic() - began, [e for group in groups for e in group]
+    began += seconds
+    seconds -= vision.seconds - looking if vision else 0.0
     if not rewards:
         return Survey(groups, seconds, 0.0, None, False)
     marks = Rubric(task, rewards).mark([samples_of(task, episode)[0] for episode in episodes])
-    to_mark = (time.monotonic() - began - seconds) / len(episodes)
+    to_mark = (time.monotonic() - began) / len(episodes)
     totals = [mark.total for mark in marks]
     differ = any(len(set(totals[i : i + n]) - {None}) > 1 for i in range(0, len(totals), n))
     known = [mark.success for mark in marks if mark.success is not None]
