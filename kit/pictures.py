@@ -26,6 +26,7 @@ MAX_PIXELS = 120_000_000
 MAX_BYTES = 128 * 2**20
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 PLACE = "<image>"  # where a picture that comes from elsewhere goes in a message
+_AWAITED = "\ufffc" + PLACE  # the same from a part of a message, which must be filled
 SHOWN = "[picture] "  # in text for a person to read
 _TEXT = re.compile(r"(\[picture [0-9a-f]{16}\])")
 
@@ -149,7 +150,7 @@ def joined(message: Message) -> Message:
                 "pictures only. Take such parts out, or describe them in words."
             )
         elif (source := source_in(part)) is None:
-            texts.append(PLACE)
+            texts.append(_AWAITED)
         else:
             pictures.append(_own(source))
             texts.append(pictures[-1])
@@ -182,12 +183,17 @@ def placed(messages: Sequence[Message], pictures: Iterable[Picture]) -> list[Mes
         user["content"] = PLACE * len(loose) + user["content"]
     for picture in loose:
         message = next(message for message in found if PLACE in message["content"])
-        message["content"] = message["content"].replace(PLACE, picture, 1)
+        message["content"] = re.sub(f"{_AWAITED}|{PLACE}", picture, message["content"], count=1)
     for message in found if pictures else ():
         known = {picture: picture for picture in [*pictures, *message.pop("images", ())]}
         if own := [known[text] for text in _TEXT.findall(message["content"]) if text in known]:
             message["images"] = own
     return found
+
+
+def check_filled(messages: Sequence[Message], where: str = "A prompt") -> None:
+    if any(_AWAITED in str(message.get("content")) for message in messages):
+        raise KitError(f"{where} has a part of the type `image`, and no picture to put there.")
 
 
 def parts_of(message: Message) -> list[dict[str, Any]]:
@@ -199,18 +205,46 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
     ] or [{"type": "text", "text": ""}]
 
 
+def to_send(message: Message) -> Message:
+    """Return a message as JSON that holds its pictures."""
+    if not message.get("images"):
+        return message
+    parts = [
+        part | {"image": data_url(part["image"].open(2048))} if "image" in part else part
+        for part in parts_of(message)
+    ]
+    return {"role": message["role"], "content": parts}
+
+
+def received(message: Message) -> Message:
+    """Read a message from another machine, which may not name a file on this one."""
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    sources = [source_in(part) for part in parts if isinstance(part, Mapping)]
+    for source in filter(None, [*sources, *(message.get("images") or ())]):
+        if not str(source).startswith("data:"):
+            raise KitError(
+                f"A server named the picture {str(source)[:80]}. It must send data URLs."
+            )
+    return joined(message)
+
+
+def data_url(image: Image.Image, format: str = "png") -> str:
+    """Return an image's pixels, and none of its file's metadata, such as where it was taken."""
+    Image.frombytes("RGB", image.size, image.tobytes()).save(file := io.BytesIO(), format)
+    return f"data:image/{format};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def without_pictures(text: str, stand_in: str = "") -> str:
     return _TEXT.sub(stand_in, text)
 
 
 def as_svg(pictures: Sequence[Picture], edge: int = 256) -> str | None:
-    """Return small copies side by side. They have none of the files' metadata, such as a place."""
+    """Return small copies side by side."""
     tags, width, height = [], 0, 0
     for picture in pictures[:4]:
-        image, file = picture.open(edge), io.BytesIO()
-        Image.frombytes("RGB", image.size, image.tobytes()).save(file, "JPEG", quality=80)
+        image = picture.open(edge)
         w, h = (side * edge // max(image.size) for side in image.size)
-        address = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        address = data_url(image, "jpeg")
         tags.append(f'<image x="{width}" width="{w}" height="{h}" href="{address}"/>')
         width, height = width + w + 8, max(height, h)
     size = f'width="{width - 8}" height="{height}" viewBox="0 0 {width - 8} {height}"'

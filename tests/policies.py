@@ -60,7 +60,9 @@ def on_the_general_engine(policy):
     from kit.model.policy import LoraPolicy
 
     model, vision = policy.model, policy.renderer.vision
-    engine = general_engine(model, policy.tokenizer.encode, policy.engine.dtype, vision)
+    engine = general_engine(
+        model, policy.tokenizer.encode, policy.engine.dtype, vision, policy.engine.merge
+    )
     assert not engine.fallback
     return LoraPolicy(model, policy.renderer, policy.loaded, engine, policy.budget)
 

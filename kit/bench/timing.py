@@ -85,7 +85,9 @@ def _on_the_general_engine(policy: LoraPolicy) -> LoraPolicy:
     from kit.model.build import budget_for, general_engine
 
     model, vision = policy.model, policy.renderer.vision
-    engine = general_engine(model, policy.tokenizer.encode, policy.engine.dtype, vision)
+    engine = general_engine(
+        model, policy.tokenizer.encode, policy.engine.dtype, vision, policy.engine.merge
+    )
     budget = budget_for(model, engine, policy.loaded.hardware)
     return type(policy)(model, policy.renderer, policy.loaded, engine, budget)
 

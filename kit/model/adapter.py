@@ -70,6 +70,21 @@ def is_active(model: Any) -> bool:
     return active(model) == NAME
 
 
+class Watch:
+    """Notices a change of the adapter. `weights` stays the same tensor until one comes."""
+
+    def __init__(self, model: Any) -> None:
+        self._parameters = list(parameters(model).values())
+        self.weights = self._parameters[0].new_empty(0)
+
+    @torch.no_grad()
+    def changed(self) -> bool:
+        now = torch.cat([parameter.flatten() for parameter in self._parameters])
+        if differs := not now.equal(self.weights):
+            self.weights = now
+        return differs
+
+
 def keep_in_fp32(model: Any, weights: Weights | None = None) -> None:
     """Small updates are lost in half precision. `weights` are from before any rounding."""
     for name, parameter in model.named_parameters():

@@ -32,7 +32,7 @@ def build_policy(model: Any, tokenizer: Any, loaded: Loaded, processor: Any = No
     ends = model.generation_config.eos_token_id
     stop = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
     loaded = replace(loaded, adapter_fingerprint=adapter.fingerprint(adapter.own(model)))
-    vision = processor and Vision(model.get_base_model(), processor, loaded.image_size)
+    vision = Vision.of(model.get_base_model(), processor, loaded.image_size)
     renderer = Renderer(tokenizer, stop, loaded.thinking, vision)
     if loaded.chat_template:  # so that an export of a base model stops where a turn ends
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(renderer.end)
@@ -73,17 +73,22 @@ def engine_for(
             fast.general = lambda: general_engine(model, encode, dtype, vision)
             return fast
         why = f"the fast engine can't be trusted here, as {why}"
-    engine = general_engine(model, encode, dtype, vision)
+    engine = general_engine(model, encode, dtype, vision, can_merge(model, dtype, hardware))
     engine.fallback = f"Using the general engine, which is slower: {why}. {engine.fallback}".strip()
     return engine
 
 
 def general_engine(
-    model: Any, encode: selftest.Encode, dtype: torch.dtype, vision: Vision | None = None
+    model: Any,
+    encode: selftest.Encode,
+    dtype: torch.dtype,
+    vision: Vision | None = None,
+    merge: bool = False,
 ) -> GeneralEngine:
     """Give up one shortcut after another, until the self-test passes."""
-    for caches, scoring in product((True, False), get_args(Scoring)):
-        engine = GeneralEngine(model, dtype, vision, scoring, caches)
+    merging = (True, False) if merge else (False,)
+    for caches, merges, scoring in product((True, False), merging, get_args(Scoring)):
+        engine = GeneralEngine(model, dtype, vision, scoring, caches, merges)
         try:
             fault = _fault(encode, engine)
         except NotFinite:
@@ -125,7 +130,8 @@ def budget_for(model: Any, engine: Engine | GeneralEngine, hardware: Hardware) -
     if half := engine.dtype != torch.float32:  # beside the fp32 copies that norms keep
         in_layer = 3 * (8 * hidden + 4 * inner)
     else:
-        in_layer = 4 * ((5 if merge else 8) * hidden + (3 if merge else 4) * inner)
+        lean = merge and isinstance(engine, Engine)
+        in_layer = 4 * ((5 if lean else 8) * hidden + (3 if lean else 4) * inner)
     if isinstance(engine, GeneralEngine):  # PEFT keeps each layer's input, and in fp32
         in_layer += 4 * (6 * hidden + inner)
     cached = 2 * layers * _keys_of_a_token(config) * (2 if half else 4)

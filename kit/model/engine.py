@@ -94,8 +94,7 @@ class Engine:
         self.pace = Pace(1 if self.device.type == "cpu" else 8)
         self._unmerged = self.decoder.layers(adapter.NAME)
         self._trains_merged = merge and dtype == torch.float32
-        self._parameters = list(adapter.parameters(model).values())
-        self._weights = torch.empty(0, device=self.decoder.device)
+        self._watch = adapter.Watch(model)
         self._merged: list[Layer] = []
         self.vision, self._longest = vision, families.longest(self.decoder.config)
         self._sees = bool(vision) and model.config.model_type in families.PLAIN_PICTURES
@@ -215,13 +214,10 @@ class Engine:
         hidden = torch.cat([past.hidden, hidden]) if past else hidden
         return Prefix(tree, hidden, list(attention.cache.values()))
 
-    @torch.no_grad()
     def _refresh(self) -> Tensor:
-        """Return the adapter's weights, as the same tensor for as long as they don't change."""
-        weights = torch.cat([parameter.flatten() for parameter in self._parameters])
-        if not weights.equal(self._weights):
-            self._weights, self._merged = weights, []
-        return self._weights
+        if self._watch.changed():
+            self._merged = []
+        return self._watch.weights
 
     def layers(self, merged: bool) -> list[Layer]:
         if (active := adapter.active(self.model)) != adapter.NAME:

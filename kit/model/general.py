@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -22,6 +22,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from kit.model import batching, score
 from kit.model.decode import Decoding, Grid, Pace
 from kit.model.head import Head
+from kit.model.merged_layers import MergedLayers
 from kit.model.sample import Completion, Replies, Request
 from kit.model.tree import Pair, Tokens, inputs_of
 from kit.model.vision import Vision, has_pictures, plain
@@ -49,11 +50,13 @@ class _Past:
 
 
 class GeneralEngine:
-    """It has `Engine`'s methods, and ignores their arguments for reusing work."""
+    """It has `Engine`'s methods, and ignores their arguments for reusing work.
+
+    With `merge`, it samples from a copy of the weights that has LoRA merged into it.
+    """
 
     name = "general engine"
     is_exact = False  # whether sampling's numbers are scoring's. The self-test finds out.
-    merge = False
     fallback = ""
 
     def __init__(
@@ -63,9 +66,11 @@ class GeneralEngine:
         vision: Vision | None = None,
         scoring: Scoring = "shared",
         caches: bool = True,
+        merge: bool = False,
     ) -> None:
         self.model, self.dtype, self.vision = model, dtype, vision
-        self.scoring, self.caches = scoring, caches
+        self.scoring, self.caches, self.merge = scoring, caches, merge
+        self._sampling = MergedLayers(model, dtype).in_place if merge else nullcontext
         self.base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.device = model.get_input_embeddings().weight.device
         arguments = inspect.signature(self.base.forward).parameters
@@ -114,7 +119,7 @@ class GeneralEngine:
                 replace(sampling, limits=[limits[i] for i in wave]),
             )
             grid, model = Grid.of(own, limit, 2**62), _Rows(self)
-            with self._running():
+            with self._running(), self._sampling():
                 replies = Decoding(model, own, grid, how, stop, self.device, Pace()).run()
             done |= zip(wave, replies, strict=True)
         return [done[i] for i in range(len(requests))], None
@@ -142,8 +147,6 @@ class GeneralEngine:
     def _whole(self, module: Any, pairs: Sequence[Pair], name: str) -> Tensor:
         """Return the outputs that predict each token of the replies, from a row for each."""
         rows = [inputs_of(pair) for pair in pairs]
-        if self.vision and has_pictures(rows):  # the model would look for a picture at its token
-            rows = [tuple(0 if token == self.vision.id else token for token in row) for row in rows]
         outputs = getattr(self.run(module, rows, cache=False)[0], name).unbind()
         places = (slice(len(prompt) - 1, len(prompt) - 1 + len(reply)) for prompt, reply in pairs)
         return torch.cat([row[place] for row, place in zip(outputs, places, strict=True)])
@@ -174,8 +177,10 @@ class GeneralEngine:
         """Run rows from their start. To go on from their `cache`, they are padded on the left."""
         side = "left" if cache else "right"
         mask = self._padded([[1] * len(row) for row in rows], side)
-        inputs = {"input_ids": self._padded([*map(plain, rows)], side), "attention_mask": mask}
         sees, backbone = has_pictures(rows), self.base.base_model
+        if sees and self.vision:  # if a model writes a picture's token, no picture belongs there
+            rows = [tuple(0 if token == self.vision.id else token for token in row) for row in rows]
+        inputs = {"input_ids": self._padded([*map(plain, rows)], side), "attention_mask": mask}
         on_a_grid = sees and hasattr(backbone, "rope_deltas")  # it gives patches their positions
         if cache and not on_a_grid:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)

@@ -11,7 +11,7 @@ from kit.hardware import Hardware
 from kit.messages import Parsed, read_reply, split_prefill, tools_of
 from kit.model.template import MARK, REPLY, USER, Template, calling
 from kit.model.tree import Tokens
-from kit.pictures import pictures_in
+from kit.pictures import check_filled, pictures_in
 from kit.types import KitError, Message, Query, Reply
 
 if TYPE_CHECKING:
@@ -95,6 +95,7 @@ class Renderer:
         A conversation extends the very ids that were sampled.
         """
         previous = query.previous
+        check_filled(query.messages)
         if not self.vision and pictures_in(query.messages):
             raise KitError(
                 f"A prompt has a picture, and this model can't see. Load one that can, such as "

@@ -77,7 +77,7 @@ def measure(encode: Encode, engine: Engine | GeneralEngine) -> Gaps:
     return Gaps(
         sampling=max(drift),
         scoring=float((scores - expected).abs().max()),
-        gradient=float((gradient - wanted).norm() / wanted.norm()),
+        gradient=float((gradient - wanted).norm() / wanted.norm().clamp(min=1e-20)),
     )
 
 

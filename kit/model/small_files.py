@@ -43,6 +43,9 @@ def read_processor(name: str, edge: int) -> Any:
 
     try:
         processor = _read(name, read, "preprocessor_config.json")
+    except ImportError as error:
+        print(f"This model can't be given pictures here: {' '.join(str(error).split())[:200]}")
+        return None
     except KitError:
         if Path(name).is_dir():  # a checkpoint that was saved for text alone
             return None

@@ -106,9 +106,9 @@ class Template:
         thought, answer = _split_thought(reply)
         if self.thought_marks and (thought or begun == self.thought_marks[0]):
             reply = thought.join(self.thought_marks) + answer
-        elif not begun:  # a tokenizer adds a first word's space by itself
+        elif not begun:
             before = self.lead if thought else self._before_answer
-            return before + reply if before.strip(" ") else reply
+            return reply if self._adds_space and not before.strip(" ") else before + reply
         if reply.startswith(begun):
             return reply.removeprefix(begun)
         if reply.startswith(begun.rstrip()):
@@ -117,6 +117,13 @@ class Template:
         if opened and not opened[2] and f"</{opened[1]}>" not in reply:
             return f"</{opened[1]}>\n\n{reply}"
         return f" {reply.lstrip()}" if re.search(r"[\w:.,]\Z", begun) else reply
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        """Say whether the tokenizer puts a space before a text's first word by itself."""
+        return " " in self.tokenizer.decode(
+            self.tokenizer.encode("a", add_special_tokens=False) * 2
+        )
 
     def written(self, before: Sequence[Message], reply: Message) -> str:
         """Return a reply as the template writes it, with the end of its turn."""
@@ -234,6 +241,8 @@ class Template:
             missing, cause = ["tools", "calls", "results"], "has tool calls that the kit can't read"
         if not missing:
             return ""
+        if self._needs_parts:
+            raise KitError(f"This model's chat template {cause}, so it can't be given tools.")
         self._say_once(
             f"This model's chat template {cause}, so the kit writes them into the conversation as "
             "text. A model that wasn't tuned on that form needs a warm start on transcripts."

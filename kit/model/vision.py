@@ -36,6 +36,10 @@ class Patch(int):
 class AsGiven(Picture):
     """A TRL script's picture, which goes to the processor as it is."""
 
+    @property
+    def digest(self) -> str:
+        return super().digest[::-1]  # or it would share features with its shrunken self
+
     def open(self, edge: int | None = None) -> Any:
         return self.source
 
@@ -81,6 +85,13 @@ class Vision:
         self._cache: OrderedDict[str, _Encoded] = OrderedDict()
         self._cached_bytes = 0
         self.encoded, self.seconds = 0, 0.0  # how many pictures so far, and how long they took
+
+    @classmethod
+    def of(cls, model: Any, processor: Any, edge: int | None = None) -> Vision | None:
+        """Return None unless the model takes a picture as tokens in its prompt."""
+        has_tower = hasattr(model.base_model, "get_image_features")
+        has_token = hasattr(model.config, "image_token_id") and hasattr(processor, "image_token")
+        return cls(model, processor, edge) if has_tower and has_token else None
 
     def _processed(self, image: Any) -> Any:
         text = [self.processor.image_token]

@@ -42,7 +42,9 @@ class TaskCheck:
     def _repr_html_(self) -> str:
         summary = [f"The task {self.task} passed."]
         rows = [(f"✓ {name}", found) for name, found in self.checks.items()]
-        return render("tasks/templates/table.html", summary=summary, header=(), rows=rows)
+        return render(
+            "tasks/templates/table.html", summary=summary, header=(), rows=rows, pictures=()
+        )
 
 
 def check_task(task: Any, problems: int = 100) -> TaskCheck:

@@ -28,8 +28,8 @@ BUILT_IN = {
     "layout": "kit.tasks.layout.task:LayoutTask",
     "guess": "kit.tasks.guess:GuessTask",
     "lookup": "kit.tasks.lookup:LookupTask",
-    "bins": "kit.tasks.bins:BinsTask",
     "sql": "kit.tasks.sql:SqlTask",
+    "bins": "kit.tasks.bins:BinsTask",
 }
 PREFIXED = {
     "openenv": "kit.tasks.openenv.client:OpenEnvTask",

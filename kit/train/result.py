@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import json
 from itertools import count
 from typing import Any
 
 from kit.model.policy import LoraPolicy
 from kit.model.vision import plain
-from kit.pictures import pictures_in
+from kit.pictures import data_url, pictures_in
 from kit.rollout import first_prompt
 from kit.runs import checkpoints
 from kit.runs.folder import Run
@@ -27,14 +25,9 @@ def _probe(policy: LoraPolicy, task: Task, run: Run, query: Query) -> dict[str, 
         base = policy.scorer.score([pair])[pair][:, 0].tolist()
     probe = {"prompt_ids": plain(pair[0]), "reply_ids": reply.ids, "policy": trained, "base": base}
     if pictures := pictures_in(query.messages):  # an export's own processor must take these
-        files = [_png(picture.open(policy.loaded.image_size)) for picture in pictures]
+        files = [data_url(picture.open(policy.loaded.image_size)) for picture in pictures]
         probe |= {"text": policy.renderer.render(query.messages), "pictures": files}
     return probe
-
-
-def _png(image: Any) -> str:
-    image.save(file := io.BytesIO(), "PNG")
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def save_result(

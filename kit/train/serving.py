@@ -15,7 +15,6 @@ from kit.model.build import budget_for, engine_for
 from kit.model.policy import LoraPolicy
 from kit.model.sampler import Sampler
 from kit.model.scorer import Scorer
-from kit.model.small_files import can_see
 from kit.model.vision import Vision
 from kit.train import trl
 from kit.types import KitError
@@ -84,8 +83,9 @@ def _built(trainer: Any, remarks: list[str]) -> tuple[Sampler, Scorer] | str:
         else:
             dtype = torch.bfloat16 if args.bf16 else torch.float16
     hardware, base = detect(cpu=on_cpu), model.get_base_model()
-    sees = trainer._is_vlm and can_see(base.config)
-    vision = Vision(base, trainer.processing_class) if sees else None
+    vision = Vision.of(base, trainer.processing_class)
+    if trainer._is_vlm and not vision:
+        return "the engine doesn't know how this model takes pictures"
     try:
         engine = engine_for(model, trainer._tokenizer.encode, dtype, hardware, vision)
     except KitError as error:

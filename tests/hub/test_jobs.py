@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import sys
 import zipfile
 from dataclasses import replace
@@ -19,6 +20,7 @@ from kit.hub.auth import sign_in
 from kit.hub.jobs import archive, cost, dependencies, pickling, rehearsal
 from kit.hub.jobs.dependencies import Dependencies
 from kit.hub.jobs.plan import plan
+from kit.notebook.example import example_pictures
 from kit.rewards.source import load_reward
 from kit.types import KitError
 
@@ -395,3 +397,10 @@ def test_a_job_that_finds_no_gpu_stops_at_once(tmp_path, monkeypatch):
     (tmp_path / "job.json").write_text('{"gpus": 1}')
     with pytest.raises(KitError, match="pays for 1 GPU"):
         worker.train(tmp_path)
+
+
+def test_a_job_on_pictures_takes_them_along_and_a_model_that_sees(tmp_path):
+    planned = plan(example_pictures(), "tester/run", None)
+    shutil.rmtree("shapes")
+    sent = pickling.loads(unzipped(planned.archive)["task.pkl"])
+    assert "SmolVLM" in planned.model and sent.rows[0]["image"].open().size == (224, 224)

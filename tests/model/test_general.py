@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kit.model import build, general
+from kit.model import adapter, build, general
 from kit.types import Sampling
 from tests import families, tiny
 from tests.model.test_decode import STOP, assert_same, requests_of
@@ -76,3 +76,13 @@ def test_past_the_length_at_which_positions_change_the_general_engine_takes_over
     assert policy.engine.name == "fast engine"
     expected = plainest_engine(policy.model).scores(pairs)
     assert torch.allclose(policy.engine.scores(pairs), expected, atol=1e-4)
+
+
+def test_sampling_from_merged_weights_follows_the_adapter(policy):
+    ours, requests = on_the_general_engine(policy), requests_of(0)
+    assert ours.engine.merge
+    for _ in range(2):
+        assert_same(*(one.sampler.draw(requests, Sampling(6), ()) for one in (ours, policy)))
+        with policy.model.disable_adapter():
+            assert_same(*(one.sampler.draw(requests, Sampling(6), ()) for one in (ours, policy)))
+        adapter.assign(policy.model, {n: 2 * w for n, w in adapter.snapshot(policy.model).items()})

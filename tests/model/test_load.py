@@ -92,3 +92,48 @@ def test_a_cached_model_is_read_from_its_folder_unless_a_part_is_missing(tmp_pat
         return place if place == "some/model" else (folder / "model.safetensors").read_bytes()
 
     assert cache_first("some/model", lacks_weights) == "some/model"
+
+
+def test_a_run_keeps_the_layers_that_it_began_with(tiny_model, tmp_path):
+    run = kit.Run(tmp_path, schedule="smoke", warm_start_steps=1)
+    kit.warm_start(load(tiny_model, lora_layers=["o_proj"]), kit.load_task("lookup"), run)
+    assert len(adapter.parameters(kit.load_model(run).model)) == 4
+
+
+def test_a_checkpoint_in_4_bits_computes_in_the_precision_of_the_machine(tiny_model, tmp_path):
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype="bfloat16")
+    folder = tiny.build(tmp_path / "whole", like=tiny_model, hidden_size=64)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16", quantization_config=bits)
+    shutil.copytree(folder, tmp_path / "4", ignore=shutil.ignore_patterns("*.safetensors"))
+    model.save_pretrained(tmp_path / "4")
+    policy = load(tmp_path / "4", precision="fp16")
+    dtypes = {str(m.compute_dtype) for m in policy.model.modules() if hasattr(m, "compute_dtype")}
+    assert dtypes == {"torch.float16"} and "4-bit, fast engine" in repr(policy)
+
+
+def test_apple_silicon_gets_the_back_end_that_has_torch_models(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    assert choose(None) == "transformers"
+    with pytest.raises(KitError, match="Apple Silicon"):
+        choose("unsloth")
+
+
+def test_with_two_cards_in_view_one_process_trains_on_one(policy, tmp_path, monkeypatch):
+    from transformers import TrainingArguments
+
+    from kit.bench.workload import noise
+
+    def with_two_cards(self):
+        real(self)
+        self._n_gpu = 2
+
+    real = TrainingArguments.__post_init__
+    monkeypatch.setattr(TrainingArguments, "__post_init__", with_two_cards)
+    sizes = {"warm_start_steps": 2, "steps": 2, "groups": 2, "group_size": 4, "max_new_tokens": 3}
+    task, run = kit.load_task("lookup"), kit.Run(tmp_path, schedule="smoke", **sizes)
+    kit.warm_start(policy, task, run)
+    kit.grpo(policy, task, run, rewards=[noise])
+    assert [row["step"] for row in run.metrics()] == [1, 2, 1, 2]

@@ -15,13 +15,8 @@ from kit.tools.toolbox import Toolbox
 from kit.types import Query
 
 REAL = Path(find_spec("trl").origin).parent / "chat_templates"
-FOR_PICTURES = ("idefics3", "smolvlm", "llava_next")  # these take no message that is plain text
-NAMES = [
-    path.stem
-    for path in sorted(REAL.glob("*.jinja"))
-    if not path.stem.endswith("_training") and path.stem not in FOR_PICTURES
-]
-SPECIAL = r"<\|[\w\"]+\|?>|<\w+\|>|<｜\w[^<>]*｜>|</?think>|</?tool_call>|<\w+_of_turn>"
+NAMES = [path.stem for path in sorted(REAL.glob("*.jinja")) if not path.stem.endswith("_training")]
+SPECIAL = r"<\|[\w\"]+\|?>|<\w+\|>|<｜\w[^<>]*｜>|</?think>|</?tool_call>|<\w+_of_\w+>|</s>"
 QUESTION = {"role": "user", "content": "Which port?"}
 
 
@@ -88,6 +83,10 @@ def test_a_demonstrations_thought_gets_the_models_own_markup(renderer_of, name):
 def test_a_call_is_taught_read_and_marked_in_one_form(renderer_of, name):
     renderer, toolbox, right = renderer_of(name), Toolbox([post]), calling(urgent=True)
     first = Query(toolbox.offered_in([QUESTION]))
+    if name in ("idefics3", "smolvlm", "llava_next"):
+        with pytest.raises(kit.KitError, match="can't be given tools"):
+            renderer.prompt(first)
+        return
     reply = renderer.reply(first, write_reply(right))
     text = pickle.loads(pickle.dumps(reply.text))  # as it goes between processes
     assert read_reply(text)["tool_calls"] == right["tool_calls"]

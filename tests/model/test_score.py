@@ -139,7 +139,7 @@ def test_replies_of_one_token_need_only_the_prompts(policy):
 
 
 @pytest.mark.parametrize("options", [{"precision": "bf16"}, {"load_in_4bit": True}])
-def test_the_fast_path_serves_half_precision_and_4_bits(tiny_model, options):
+def test_the_fast_engine_serves_half_precision_and_4_bits(tiny_model, options):
     policy, pairs = load(tiny_model, **options), ragged(0)
     _, gradient = with_gradient(policy, policy.engine.scores(pairs)[..., 0])
     assert "fast engine" in repr(policy)

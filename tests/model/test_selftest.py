@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import kit
 from kit.bench.workload import noise
-from kit.model import decoder, kv_cache, linear
+from kit.model import decoder, engine, kv_cache, linear
 from tests import tiny
 from tests.policies import load
 
@@ -23,13 +23,13 @@ def trained(policy, folder):
 
 
 @pytest.mark.parametrize("fault", ["sampling", "scoring", "gradient", "failed"])
-def test_a_fault_in_the_fast_path_gives_one_line_and_the_plain_path(
+def test_a_fault_in_the_fast_engine_gives_one_line_and_the_general_one(
     tiny_model, tmp_path, monkeypatch, capsys, fault
 ):
     backward = linear._MergedProduct.backward
     target, name, planted = {
         "sampling": (kv_cache.KVCache, "__call__", scaled(kv_cache.KVCache.__call__, 1.5)),
-        "scoring": (kit.model.score, "scores", scaled(kit.model.score.scores, 1.1)),
+        "scoring": (engine.Engine, "scores", scaled(engine.Engine.scores, 1.1)),
         "gradient": (linear._MergedProduct, "backward", lambda ctx, g: backward(ctx, g * 1.1)),
         "failed": (decoder.Decoder, "forward", None),
     }[fault]
@@ -41,8 +41,8 @@ def test_a_fault_in_the_fast_path_gives_one_line_and_the_plain_path(
     assert list(trained(policy, tmp_path).record.environment.fallbacks) == [line]
 
 
-def test_products_that_torch_may_round_keep_the_fast_path(tiny_model, monkeypatch):
-    monkeypatch.setattr(kit.model.score, "scores", scaled(kit.model.score.scores, 1.003))
+def test_products_that_torch_may_round_keep_the_fast_engine(tiny_model, monkeypatch):
+    monkeypatch.setattr(engine.Engine, "scores", scaled(engine.Engine.scores, 1.003))
     assert "general engine" in repr(load(tiny_model))
     torch.set_float32_matmul_precision("high")
     try:
@@ -51,7 +51,7 @@ def test_products_that_torch_may_round_keep_the_fast_path(tiny_model, monkeypatc
         torch.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "granite"])
+@pytest.mark.parametrize("model_type", ["llama", "olmo"])
 def test_a_model_that_overflows_fp16_trains_in_fp32(tiny_model, tmp_path, capsys, model_type):
     folder = tiny.build(tmp_path / "model", model_type, tiny_model)
     model = AutoModelForCausalLM.from_pretrained(folder)
@@ -60,6 +60,6 @@ def test_a_model_that_overflows_fp16_trains_in_fp32(tiny_model, tmp_path, capsys
     model.save_pretrained(folder)
     policy = load(folder, precision="fp16")
     lines = capsys.readouterr().out.splitlines()
-    assert "overflows in fp16" in lines[0] and len(lines) == 1 + (model_type == "granite")
+    assert "overflows in fp16" in lines[0] and len(lines) == 1 + (model_type == "olmo")
     environment = trained(policy, tmp_path / "run").record.environment
     assert (environment.precision, list(environment.fallbacks)) == ("fp32", lines)

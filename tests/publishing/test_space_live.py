@@ -161,6 +161,7 @@ def test_a_typed_question_gets_the_worked_examples_of_training(tmp_path):
 
     task, prompts = kit.load_task("sql"), []
     settings = {"title": "", "first_screen": "", "task": task.source, "system": "", "example": ""}
+    settings["image_size"] = 0
 
     def play(task, problem):
         prompts.append(task.start(problem).prompt())

@@ -89,7 +89,7 @@ def step(name, card=T4, prompts=8, prompt_tokens=200, replies=8, reply_tokens=10
     with memory, mock.patch.object(attention, "scaled_dot_product_attention", _efficient):
         adams = [torch.empty_like(p) for p in [*adapter.parameters(model).values()] * 4]
         engine = Engine(model, dtype, build.can_merge(model, dtype, card))
-        engine._refresh = lambda: engine._weights  # it compares values
+        engine._watch.changed = lambda: False  # it compares values
         budget = build.budget_for(model, engine, card)
         grid = Grid.of(requests, reply_tokens, budget.grid)
         _decode(engine, grid)

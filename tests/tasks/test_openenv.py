@@ -15,7 +15,8 @@ import pytest
 
 import kit
 from kit.cli.serve import serve
-from kit.rollout import State, branch, pictures_of, play, started
+from kit.pictures import pictures_in, received
+from kit.rollout import State, branch, first_prompt, pictures_of, play, started
 from kit.types import KitError, Sampling, Scripted
 
 pytest.importorskip("openenv")
@@ -291,3 +292,17 @@ def test_the_serve_command_serves_until_interrupted():
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_a_picture_reaches_the_client_but_a_server_cant_name_a_file(tmp_path):
+    with kit.serve("bins") as server:
+        tasks = kit.load_task(f"openenv:{server.url}"), kit.load_task("bins")
+        seen = [pictures_in(first_prompt(task, task.problem("test", 0, 1))) for task in tasks]
+    assert seen[0][0].pixels == seen[1][0].pixels
+    seen[1][0].open().save(private := tmp_path / "private.png")
+    for named in (
+        {"content": [{"type": "image", "path": str(private)}]},
+        {"images": [str(private)]},
+    ):
+        with pytest.raises(KitError, match="must send data URLs"):
+            received({"role": "user", "content": "Describe it."} | named)

@@ -104,3 +104,20 @@ def test_an_environments_prompt_may_hold_a_picture(seeing, tmp_path, name, optio
     kit.evaluate(policy, task, run)
     assert run.metrics()[-1]["grad_norm"] > 0 and run.record.task.pictures
     assert run.episodes("grpo")[0]["picture"] and "[picture]" in json.dumps(run.episodes("grpo"))
+
+
+def test_a_live_space_answers_about_a_visitors_picture(trained, tmp_path):
+    from gradio_client import Client, handle_file
+
+    from kit.publishing.space import app
+
+    generator = app.Generator(folder := kit.publish(trained[0], live=True, folder=tmp_path).folder)
+    demo = app.interface(folder, generator, generator.play)
+    _, url, _ = demo.launch(prevent_thread_lock=True, quiet=True)
+    try:
+        tiles, client = trained[0].path.parent / "tiles", Client(url, verbose=False)
+        for file in (tiles / "red/0.png", tiles / "blue/1.png"):
+            asked = "", generator.settings["example"], handle_file(file)
+            assert client.predict(*asked, api_name="/answer") == file.parent.name
+    finally:
+        demo.close()

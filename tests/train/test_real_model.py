@@ -35,7 +35,7 @@ runpy.run_module("kit", run_name="__main__")
 """
 
 
-def test_the_default_model_takes_two_steps_on_the_fast_path_and_needs_no_network(tmp_path):
+def test_the_default_model_takes_two_steps_on_the_fast_engine_and_needs_no_network(tmp_path):
     for name in FILES:  # by name, since a mirror may not list a repo
         hf_hub_download(Hardware.default_model, name)
     (tmp_path / "mine.py").write_text("def length(completion):\n    return len(completion)\n")

@@ -78,11 +78,6 @@ def test_fresh_samples_go_through_the_model_once_however_they_are_accumulated(ti
     [
         (None, {}, "samples and scores, because the engine trains only a LoRA"),
         (None, {"beta": 0.1, "entropy_coef": 0.1}, "samples and scores"),
-        (
-            {"use_dora": True},
-            {},
-            "samples and scores, because the fast engine doesn't compute DoRA",
-        ),
         ({"modules_to_save": ["norm"]}, {}, "samples and scores, because .* nothing else"),
         ({"lora_dropout": 0.1}, {}, "scores, because the engine has no dropout"),
         ({}, {"repetition_penalty": 1.2}, "samples, because `repetition_penalty` is set"),
@@ -100,6 +95,11 @@ def test_what_the_engine_cant_serve_goes_to_trl_with_one_line(
     *_, gap = both(model, settings | {"max_steps": 2})
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "grpo-kit:" in line]
     assert gap < 1e-3 and re.search(f"TRL's own code {said}", line)
+
+
+def test_dora_has_trls_update_on_the_general_engine(tiny_model, capsys):
+    *_, gap = both(lambda: lora_model(tiny_model, use_dora=True), {"max_steps": 2})
+    assert gap < 1e-3 and "Using the general engine" in capsys.readouterr().out
 
 
 def test_an_architecture_that_the_engine_doesnt_know_trains_with_no_arguments(

@@ -65,7 +65,7 @@ def test_unsloth_has_patched_what_it_does_for_users_and_the_trainers_are_still_t
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "4-bit", "own adapter"])
-def test_the_fast_path_gives_the_update_of_the_plain_one_without_unsloth(seen, models, name):
+def test_the_fast_engine_gives_the_update_of_the_plain_one_without_unsloth(seen, models, name):
     assert f"unsloth, {'fp16' if seen['gpu'] else 'fp32'}" in seen[name]["policy"]
     assert "fast engine" in seen[name]["policy"]
     assert ("4-bit" in seen[name]["policy"]) == (name == "4-bit")

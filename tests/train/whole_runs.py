@@ -9,6 +9,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from PIL import Image
+
 from tests.train import simulated_gpu
 
 how, folder, *models = sys.argv[1:]
@@ -27,8 +29,12 @@ SIZES |= {"demonstrations": "expert", "exploration": "off"}
 def whole_run(model, path):
     options = {"backend": "transformers" if how == "transformers" else "unsloth"}
     options |= {"precision": "fp16" if how == "gpu" else "fp32"}
-    task = kit.load_task([{"prompt": f"{n}?", "answer": n % 2} for n in range(12)])
     policy = kit.load_model(model, lora_rank=4, **options)
+    sees = policy.renderer.vision and policy.model.config.model_type != "mistral3"
+    images = [Image.new("RGB", (32, 32), (20 * n, 0, 0)) if sees else None for n in range(12)]
+    task = kit.load_task(
+        [{"prompt": f"{n}?", "answer": n % 2, "image": images[n]} for n in range(12)]
+    )
     kit.warm_start(policy, task, kit.Run(path, schedule="smoke", steps=1, **SIZES))
     kit.grpo(policy, task, kit.Run(path), rewards=[noise])
     policy = kit.load_model(path, **options)

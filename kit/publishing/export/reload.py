@@ -6,8 +6,6 @@ transformers, a plain PEFT model can't be loaded in the same process.
 
 from __future__ import annotations
 
-import base64
-import io
 import json
 import sys
 from pathlib import Path
@@ -21,7 +19,7 @@ def main(base_name: str, adapter: str, merged: str = "") -> None:
     import torch
     import transformers
     from peft import PeftModel
-    from PIL import Image
+    from transformers.image_utils import load_image
 
     probe = json.loads(Path(adapter, "probe.json").read_bytes())
     config, reply = transformers.AutoConfig.from_pretrained(base_name), probe["reply_ids"]
@@ -34,7 +32,7 @@ def main(base_name: str, adapter: str, merged: str = "") -> None:
 
     inputs = {"input_ids": torch.tensor([probe["prompt_ids"]])}
     if "pictures" in probe:
-        images = [Image.open(io.BytesIO(base64.b64decode(file))) for file in probe["pictures"]]
+        images = [load_image(address) for address in probe["pictures"]]
         asked = {"text": [probe["text"]], "images": [images], "add_special_tokens": False}
         inputs = dict(tokenizer(**asked, return_tensors="pt"))
         del inputs["attention_mask"]

@@ -70,7 +70,7 @@
     statement.hidden = episodes[0].steps[0].picture !== null;
     document.getElementById("level").textContent = problem.level;
     const shown = statement.querySelector("img");
-    shown.hidden = !problem.picture;
+    if (shown) shown.hidden = !problem.picture;
     if (problem.picture) shown.src = problem.picture;
     question.textContent = problem.question;
     expected.hidden = !problem.answer;

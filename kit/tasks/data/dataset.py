@@ -284,5 +284,5 @@ class DatasetTask(QuestionTask):
 
     def _repr_html_(self) -> str:
         pictures = [as_svg(pictures_in(row["prompt"]), 96) for row in self.rows[:5]]
-        rows = zip(self._shown(5), pictures, strict=True)
-        return render("tasks/templates/table.html", summary=self._summary(), rows=list(rows))
+        table = {"header": ("prompt", "answer"), "rows": self._shown(5), "pictures": pictures}
+        return render("tasks/templates/table.html", summary=self._summary(), **table)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kit.messages import with_system, write_reply
-from kit.pictures import PLACE, Picture, placed
+from kit.pictures import PLACE, Picture, check_filled, placed
 from kit.rewards.answers import references
 from kit.rollout import text_of
 from kit.tasks.data.answers import LABEL_COLUMNS, label_column, labelled_text, unwrapped
@@ -202,6 +202,8 @@ def build_record(row: Record, column_map: ColumnMap, where: str) -> Record | Non
             prompt = placed(with_system(prompt, ""), pictures)
         except KitError as error:
             raise KitError(f"{where} can't be used. {error}") from None
+    if isinstance(prompt, list):
+        check_filled(prompt, where)
     if tools := tools_in(row):
         prompt = with_tools(with_system(prompt, ""), tools)
     if not isinstance(answer, list | dict):

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from kit.pictures import received
 from kit.seeds import fingerprint_of
 from kit.tasks.openenv.sessions import MISSING_EXTRA, sessions_of
 from kit.types import KitError, Message, Problem, Step, Task
@@ -163,6 +164,7 @@ class RemoteEnv:
         if self.opening is None:
             self.task.sessions.call(self, self._replay, lambda client: None)
         shown = (self.history[-1][1][0] if self.history else self.opening) or ""
+        shown = shown if isinstance(shown, str) else [*map(received, shown)]
         stands_alone = self.task.credit == "state" or not (self.history or self.refused)
         if not stands_alone:
             return REFUSED if self.refused else shown

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self
 
+from kit.pictures import to_send
 from kit.rollout import State, messages_of, started, text_of
 from kit.tasks.load import load_task
 from kit.tasks.openenv.sessions import MISSING_EXTRA
@@ -84,7 +85,7 @@ class TaskEnvironment(openenv.Environment):  # type: ignore[misc]
         self._env = self._open.enter_context(started(self._task, State(problem)))
         self._state = openenv.State(episode_id=episode_id or f"{split}-{level}-{index}")
         messages = messages_of(self._env)
-        return TextObservation(prompt=text_of(messages), messages=messages)
+        return TextObservation(prompt=text_of(messages), messages=[*map(to_send, messages)])
 
     def step(self, action: TextAction) -> TextObservation:
         if self._env is None:
@@ -97,7 +98,7 @@ class TaskEnvironment(openenv.Environment):  # type: ignore[misc]
             self.close()
         return TextObservation(
             prompt=text_of(messages),
-            messages=messages,
+            messages=[*map(to_send, messages)],
             info=dict(step.info),
             reward=float(step.reward),
             done=done,

@@ -290,7 +290,10 @@ class Planner:
         groups, size = self.config.groups, self.config.group_size
 
         step = self.speed.grpo_step(self.lengths, groups, size)
-        step += self.speed.pictures * groups * (not (taught and self.task.size("train")))
+        # A picture is encoded once, and the warm start will have seen those of a table.
+        distinct = self.task.size("train") or math.inf
+        new = 0 if taught and distinct < math.inf else min(groups, distinct / Config().steps)
+        step += self.speed.pictures * new
         if polishing:
             wanted, why = 4, "the warm start should leave little to learn"
         elif self.config.minutes:
