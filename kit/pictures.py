@@ -12,7 +12,6 @@ import hashlib
 import io
 import os
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -91,10 +90,7 @@ def _upright(source: Any, name: str, edge: int | None) -> Image.Image:
         if isinstance(source, Path) and source.stat().st_size > MAX_BYTES:
             raise KitError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB for a picture.")
         file = source if isinstance(source, Path) else io.BytesIO(source)
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(file, formats=FORMATS) as image,
-        ):
+        with Image.open(file, formats=FORMATS) as image:
             _check_size(image, name)
             image.draft(None, (2 * edge, 2 * edge) if edge else None)
             return _in_rgb(image, name)

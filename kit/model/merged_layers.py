@@ -23,7 +23,7 @@ def _is_plain(layer: Any) -> bool:
 
 
 def _forward(product: Callable[[Tensor, None], Tensor], x: Tensor) -> Tensor:
-    return product(x.flatten(0, -2), None).unflatten(0, x.shape[:-1])
+    return product(x.flatten(0, -2), None).reshape(*x.shape[:-1], -1)
 
 
 class MergedLayers:

@@ -200,3 +200,8 @@ def test_a_small_copy_has_no_metadata(tmp_path):
     address = pictures.as_svg([Picture.of(tmp_path / "a.jpg")]).split("base64,")[1].split('"')[0]
     data = base64.b64decode(address)
     assert b"my home" not in data and Image.open(io.BytesIO(data)).size == (12, 8)
+
+
+def test_a_picture_that_is_the_answer_isnt_shown(folder):
+    rows = [{"question": f"Where is {p}?", "answer": str(folder / p)} for p, _ in rows_of(folder)]
+    assert not pictures_in(kit.load_task(rows).rows[0]["prompt"])

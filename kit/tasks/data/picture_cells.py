@@ -12,7 +12,7 @@ from typing import Any
 
 from kit.pictures import Picture, source_in
 from kit.progress import Bar
-from kit.tasks.data.columns import find, named
+from kit.tasks.data.columns import ANSWERS, WEAK_ANSWERS, find, named
 from kit.tasks.data.values import Embedded, Record, check_rows, python_value
 from kit.types import KitError
 
@@ -45,6 +45,8 @@ def read_folder(folder: Path) -> tuple[list[Record], list[Record], list[str]] | 
             row = {"image": path.as_posix(), "label": path.parts[is_split]}
             (test if path.parts[0].lower() == held_out else rows).append(row)
     if len({row["label"] for row in rows}) < 2:
+        if any(path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl") for path in files):
+            return None
         raise KitError(
             f"{folder.name} needs a folder of pictures for each label, and at least two of them, "
             "as in cat/1.jpg and dog/2.jpg. Or give a table with a column `image` of paths."
@@ -98,7 +100,8 @@ def picture_columns(
         return False
 
     usual = [column for column in named(columns, _USUAL) if has_pictures(column, True)]
-    return usual or [column for column in columns if has_pictures(column, False)]
+    others = (c for c in columns if not named([c], (*ANSWERS, *WEAK_ANSWERS)))
+    return usual or [column for column in others if has_pictures(column, False)]
 
 
 def with_pictures(
@@ -138,18 +141,22 @@ def with_pictures(
     return found
 
 
+def _is_picture(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
+
+
 def _has_parts(cell: Any) -> bool:
+    """Say whether a cell may be messages that have a picture among their parts."""
     if isinstance(cell, str):
         return cell.startswith("[{") and ("'image" in cell or '"image' in cell)
-    return isinstance(cell, list) and any(
-        isinstance(message, dict) and isinstance(message.get("content"), list) for message in cell
-    )
+    messages = cell if isinstance(cell, list) else ()
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
+    return any(isinstance(parts, list) and any(map(_is_picture, parts)) for parts in contents)
 
 
 def _in_messages(cell: Any, read: Callable[[Any], Picture]) -> Any:
     def part_of(part: Any) -> Any:
-        is_picture = isinstance(part, dict) and part.get("type") in ("image", "image_url")
-        source = source_in(part) if is_picture else None
+        source = source_in(part) if _is_picture(part) else None
         return part if source is None else {"type": "image", "image": read(source)}
 
     if not _has_parts(cell):
