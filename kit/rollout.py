@@ -104,11 +104,14 @@ def play(
     choose: Callable[[State, list[Message], list[Reply]], Reply] | None = None,
     n: int = 1,
     finished: Callable[[], object] = lambda: None,
+    places: Sequence[int] = (),
 ) -> list[Episode]:
     """Play whole episodes side by side, so that each turn is one batch for the policy.
 
-    With `choose`, the policy offers `n` replies a turn and `choose` picks the one to play.
+    With `choose`, the policy offers `n` replies a turn and `choose` picks the one to play. If the
+    problems are a share of a batch, their `places` in it get them the same replies as there.
     """
+    places = places or range(len(problems))
     # At temperature 0, a model that sees a prompt again would reply the same, so it isn't asked.
     repeats = task.credit == "state" and not sampling.temperature
     with ExitStack() as stack:
@@ -116,7 +119,7 @@ def play(
         live = dict(enumerate(games))
         for turn in range(task.max_turns):
             queries = {
-                i: next_query(task, game.env, game.turns, seed_of(seed, i, turn))
+                i: next_query(task, game.env, game.turns, seed_of(seed, places[i], turn))
                 for i, game in live.items()
             }
             keys = {i: repr(query.messages) if repeats else "" for i, query in queries.items()}
@@ -165,16 +168,25 @@ def try_reply(task: Task, state: State, prompt: list[Message], reply: Reply) -> 
 
 
 def branch(
-    policy: Policy, task: Task, states: Sequence[State], n: int, sampling: Sampling, seed: int = 0
+    policy: Policy,
+    task: Task,
+    states: Sequence[State],
+    n: int,
+    sampling: Sampling,
+    seed: int = 0,
+    places: Sequence[int] = (),
 ) -> list[list[Episode]]:
     """Draw a group of `n` for each state: whole episodes, or with state credit next replies."""
+    places = places or range(len(states))
     if task.credit == "episode":
         problems = [state.problem for state in states for _ in range(n)]
-        episodes = play(policy, task, problems, sampling, seed)
+        members = [place * n + i for place in places for i in range(n)]
+        episodes = play(policy, task, problems, sampling, seed, places=members)
         return [episodes[start : start + n] for start in range(0, len(episodes), n)]
     with ExitStack() as stack:
         envs = [stack.enter_context(started(task, state)) for state in states]
-        queries = [next_query(task, env, (), seed_of(seed, i)) for i, env in enumerate(envs)]
+        seeds = (seed_of(seed, place) for place in places)
+        queries = [next_query(task, env, (), own) for env, own in zip(envs, seeds, strict=True)]
         offers = policy.sample(queries, n, sampling)
     groups = []
     for state, query, replies in zip(states, queries, offers, strict=True):

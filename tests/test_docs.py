@@ -24,8 +24,8 @@ def blocks(page, *languages):
     return [part.content for part in code if part.info.strip() in languages]
 
 
-def pages_with(*languages):
-    pages = [page for page in PAGES if blocks(page, *languages)]
+def pages_with(*languages, but=""):
+    pages = [page for page in PAGES if blocks(page, *languages) and page.name != but]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -34,7 +34,7 @@ def short_run(path, real=kit.Run, **settings):
     return real(path, **settings | short)
 
 
-@pages_with("python")
+@pages_with("python", but="several-gpus.md")  # test_recipe.py runs that one
 def test_the_python_examples_run(page, trained_run, tiny_model, tmp_path, monkeypatch, capsys):
     shutil.copytree(trained_run, tmp_path / "runs" / "layout")
     monkeypatch.chdir(tmp_path)

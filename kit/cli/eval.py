@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from kit.cli.options import Backend, Json, given, load_rewards, progress_output
+from kit.cli.options import Backend, Json, Server, given, load_rewards, progress_output
 from kit.cli.settings import with_settings
 from kit.config import Config, configure
 from kit.types import KitError
@@ -23,6 +23,7 @@ def eval(
     model: Annotated[str | None, Option(help="Needed if the model's folder moved.")] = None,
     split: Annotated[str, Option(help="test, validation, or a split of the task's own.")] = "test",
     backend: Backend = None,
+    server: Server = None,
     reward: Annotated[
         list[str] | None,
         Option(help="FILE.py:FUNCTION to score by. Repeatable. Default: those it was trained with"),
@@ -48,8 +49,8 @@ def eval(
     episodes = opened.config.eval_episodes or Config().eval_episodes
     opened.config = configure(opened.config, **{"eval_episodes": episodes} | given(**settings))
     with progress_output(as_json):
-        policy, loaded = load_as_before(opened, model, backend=backend), task_for(opened, task)
-        rewards = load_rewards(reward)
+        policy = load_as_before(opened, model, backend=backend, server=server)
+        loaded, rewards = task_for(opened, task), load_rewards(reward)
         for stage in reversed(stages.STAGES):  # the last may set another score for them all
             if stage == "base" or stages.reached(opened.path, stage):
                 api.evaluate(policy, loaded, opened, stage, split=split, rewards=rewards)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from kit.types import Reward
+from kit.teacher import Teacher
+from kit.types import KitError, Reward
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -30,6 +32,15 @@ Precision = Annotated[
 ]
 LoadIn4bit = Annotated[bool | None, Option(help="Default: when memory needs it.")]
 LoraRank = Annotated[int | None, Option(min=1, help="The size of the adapter. Default: 16")]
+MaxLength = Annotated[
+    int | None, Option(min=1, help="The most tokens in a prompt and its reply. Default: 4096")
+]
+Server = Annotated[str | None, Option(metavar="URL", help="A vLLM server to sample from.")]
+Shard = Annotated[bool | None, Option(help="Split the model's weights among the processes.")]
+Teachers = Annotated[
+    list[str] | None,
+    Option(help="A run, adapter or model, as in RUN,mode=shift,weight=0.5. Repeatable."),
+]
 Thinking = Annotated[bool | None, Option(help="The chat template's switch. Default: off")]
 ChatTemplate = Annotated[
     str | None, Option(help="For a base model: a template's file, or a model to take it from.")
@@ -37,6 +48,23 @@ ChatTemplate = Annotated[
 OnChange = Annotated[
     Literal["ask", "continue", "restart"], Option(help="What to do if the run was different.")
 ]
+
+
+_TEACHER_OPTIONS = {"mode": str, "weight": float, "fade": int, "task": str, "floor": float}
+
+
+def read_teacher(text: str) -> Teacher | str:
+    source, *parts = re.split(r",\s*(?=\w+=)", text)
+    if not parts:
+        return source
+    try:
+        pairs = (part.split("=", 1) for part in parts)
+        return Teacher(source, **{key: _TEACHER_OPTIONS[key](value) for key, value in pairs})
+    except (KeyError, ValueError):
+        raise KitError(
+            f"Can't read --teacher {text}. After the source, give any of mode, weight, fade, floor "
+            "and task, as in runs/small,mode=shift,weight=0.5,fade=40."
+        ) from None
 
 
 def given(**options: Any) -> dict[str, Any]:

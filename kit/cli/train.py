@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,35 +15,22 @@ from kit.cli.options import (
     Json,
     LoadIn4bit,
     LoraRank,
+    MaxLength,
     OnChange,
     Precision,
     Prompt,
     Rewards,
+    Server,
+    Shard,
+    Teachers,
     Thinking,
     Tools,
     given,
     load_rewards,
     progress_output,
+    read_teacher,
 )
 from kit.cli.settings import with_settings
-from kit.teacher import Teacher
-from kit.types import KitError
-
-_TEACHER_OPTIONS = {"mode": str, "weight": float, "fade": int, "task": str, "floor": float}
-
-
-def _teacher(text: str) -> Teacher | str:
-    source, *parts = re.split(r",\s*(?=\w+=)", text)
-    if not parts:
-        return source
-    try:
-        pairs = (part.split("=", 1) for part in parts)
-        return Teacher(source, **{key: _TEACHER_OPTIONS[key](value) for key, value in pairs})
-    except (KeyError, ValueError):
-        raise KitError(
-            f"Can't read --teacher {text}. After the source, give any of mode, weight, fade, floor "
-            "and task, as in runs/small,mode=shift,weight=0.5,fade=40."
-        ) from None
 
 
 @with_settings()
@@ -65,6 +51,7 @@ def train(
     load_in_4bit: LoadIn4bit = None,
     precision: Precision = None,
     lora_rank: LoraRank = None,
+    max_length: MaxLength = None,
     thinking: Thinking = None,
     chat_template: ChatTemplate = None,
     image: Annotated[
@@ -75,10 +62,9 @@ def train(
     ] = None,
     reward: Rewards = None,
     tool: Tools = None,
-    teacher: Annotated[
-        list[str] | None,
-        Option(help="A run, adapter or model, as in RUN,mode=shift,weight=0.5. Repeatable."),
-    ] = None,
+    teacher: Teachers = None,
+    server: Server = None,
+    shard: Shard = None,
     out: Annotated[Path | None, Option(help="The run folder. Default: runs/TASK")] = None,
     on_change: OnChange = "ask",
     as_json: Json = False,
@@ -86,19 +72,19 @@ def train(
 ) -> None:
     """Plan, evaluate, warm start, train with GRPO and compare. The same command again resumes.
 
-    A run that exists keeps whatever you don't give again, apart from --reward and --teacher. The
-    defaults shown are the smoke schedule's; without --schedule, the kit plans many of them.
+    A run that exists keeps whatever you don't give again, apart from --reward, --teacher, --server
+    and --shard. The defaults shown are the smoke schedule's; without --schedule, the kit plans many
+    of them.
     """
-    from kit import api
+    from kit import api, ranks
     from kit.evaluation.comparison import compare
     from kit.lifecycle.reload import task_for
     from kit.model.backend import choose
     from kit.runs.folder import Run
     from kit.tasks.load import DEFAULT_TASK
-    from kit.train import ranks
 
     out = out or Path("runs") / Path((task or DEFAULT_TASK).rpartition(":")[2]).stem
-    teachers = [_teacher(text) for text in teacher or ()]
+    teachers = [read_teacher(text) for text in teacher or ()]
     run = Run(out, on_change=on_change, **given(**settings))
     saved = run.record
     source = task or (saved.task.source.source if saved.task.source else "")
@@ -107,7 +93,7 @@ def train(
     with progress_output(as_json):
         if reward or tool or ".py:" in source or "tools" in options:
             # A user's file may import transformers, and Unsloth must be imported first.
-            choose(backend or saved.environment.backend or None)
+            choose(backend or saved.environment.backend or None, bool(shard) and ranks.count() > 1)
         api.train(
             task_for(run, task, **columns, **given(system=system, tools=tool or None)),
             run,
@@ -122,6 +108,9 @@ def train(
             chat_template=chat_template,
             adapter=adapter,
             image_size=image_size,
+            max_length=max_length,
+            server=server,
+            shard=shard,
         )
     if ranks.index() > 0:
         return

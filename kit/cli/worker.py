@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 
 import torch
 
-from kit import api
+from kit import api, ranks
 from kit.hub.jobs import archive
 from kit.hub.mirror.sync import mirror_of
 from kit.model.backend import choose
 from kit.runs.folder import Run
-from kit.train import ranks
+from kit.teacher import Teacher
 from kit.types import KitError
 
 
@@ -25,10 +26,12 @@ def train(home: Path) -> None:
             "Launch it again, or choose another flavor."
         )
     # The user's code may import transformers, and Unsloth must be imported before that.
-    choose(job["loading"].get("backend"))
+    loading = job["loading"] | {"server": os.environ.get(archive.SERVER)}
+    choose(loading.get("backend"), loading.get("shard", False) and ranks.count() > 1)
     task, rewards = archive.unpack(home)
     run = Run(home / "run", on_change=job["on_change"], **job["config"])
-    api.train(task, run, rewards=rewards, **job["loading"])
+    teachers = [Teacher(**one) if isinstance(one, dict) else one for one in job.get("teachers", ())]
+    api.train(task, run, rewards=rewards, teachers=teachers, **loading)
     if ranks.index() > 0:
         return
     mirror = mirror_of(run.path, run.config.mirror)

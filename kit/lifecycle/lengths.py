@@ -22,7 +22,7 @@ _TEMPLATE_TOKENS = 512  # more than a chat template adds
 def check_prompts(policy: LoraPolicy, task: Task, config: Config) -> None:
     """Check the first prompt of each problem. Later turns depend on the replies."""
     reply_tokens = config.sampling(task).max_new_tokens
-    room = policy.loaded.max_length - reply_tokens - _TEMPLATE_TOKENS
+    room = policy.max_length - reply_tokens - _TEMPLATE_TOKENS
     per_picture = max(policy.loaded.image_size // 14, 32) ** 2  # more than any model takes
     deadline = time.monotonic() + _MOST_SECONDS
     for problem in _problems(task, config):

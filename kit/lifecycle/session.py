@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from kit import ranks
 from kit.config import Config
 from kit.display import in_notebook
 from kit.evaluation import behaviour
@@ -25,7 +26,6 @@ from kit.runs.folder import Run, why_finished
 from kit.runs.record import Probe
 from kit.runs.register import register
 from kit.tasks import leaks
-from kit.train import ranks
 from kit.types import Reward, Task
 
 if TYPE_CHECKING:

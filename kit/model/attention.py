@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -27,7 +28,7 @@ class Block:
 
     nodes: slice
     ancestors: Tensor
-    on_path: Tensor  # [paths through the nodes, ancestors]
+    on_path: Tensor  # [paths through the nodes, ancestors], or [1, 1] if there is one path
     paths: Tensor  # of each query
     positions: tuple[Tensor, Tensor]  # of the queries and of the ancestors
     window: int
@@ -84,6 +85,8 @@ class TreeAttention:
         tree, device, shape = self.tree, self.decoder.device, self.decoder.shape
         paths, longest = list(tree.paths.values()), max(tree.positions)
         size = 1024 if device.type != "cpu" else 128 if longest > 400 else 64
+        nodes_of = cache(lambda owner: torch.tensor(paths[owner]).to(device))
+        places = torch.arange(longest + 1).to(device)
 
         def by_query(values: Tensor) -> Tensor:
             return values.repeat_interleave(shape.heads // shape.kv_heads).to(device)
@@ -92,23 +95,34 @@ class TreeAttention:
             # Only the paths through a block's nodes are looked at, so the work follows the tokens.
             end, own = first + size, tree.positions[first : first + size]
             owners, owner_of = torch.tensor(tree.owners[first:end]).unique(return_inverse=True)
-            seen = [paths[i][max(min(own) - window + 1, 0) : max(own) + 1] for i in owners.tolist()]
-            ancestors, columns = torch.tensor([*chain(*seen)]).unique(return_inverse=True)
-            on_path = torch.zeros(len(owners), len(ancestors), dtype=torch.bool)
-            lengths = torch.tensor([*map(len, seen)])
-            on_path[torch.arange(len(owners)).repeat_interleave(lengths), columns] = True
-            earlier = ancestors < end
-            theirs = torch.tensor([tree.positions[node] for node in ancestors[earlier].tolist()])
+            seen = slice(max(min(own) - window + 1, 0), max(own) + 1)
+            if len(owners) == 1:  # views, which the blocks of a long reply can share
+                ancestors, theirs = nodes_of(int(owners))[seen], places[seen]
+                on_path = torch.ones(1, 1, dtype=torch.bool, device=device)
+            else:
+                found = _ancestors(tree, [paths[i][seen] for i in owners.tolist()], end)
+                ancestors, theirs, on_path = (part.to(device) for part in found)
             block = Block(
                 slice(first - self.start, end - self.start),
-                ancestors[earlier].to(device),
-                on_path[:, earlier].to(device),
+                ancestors,
+                on_path,
                 by_query(owner_of),
-                (by_query(torch.tensor(own)), theirs.to(device)),
+                (by_query(torch.tensor(own)), theirs),
                 window,
             )
             block.kept = block.mask(self.decoder.dtype) if max(own) < _SHORT else None
             yield block
+
+
+def _ancestors(tree: Tree, paths: list[list[int]], end: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the paths' nodes before `end`, their positions, and which are on each path."""
+    nodes, columns = torch.tensor([*chain(*paths)]).unique(return_inverse=True)
+    on_path = torch.zeros(len(paths), len(nodes), dtype=torch.bool)
+    lengths = torch.tensor([*map(len, paths)])
+    on_path[torch.arange(len(paths)).repeat_interleave(lengths), columns] = True
+    earlier = nodes < end
+    positions = torch.tensor([tree.positions[node] for node in nodes[earlier].tolist()])
+    return nodes[earlier], positions, on_path[:, earlier]
 
 
 def _attend(q: Tensor, kv: Tensor, blocks: Sequence[Block]) -> Tensor:

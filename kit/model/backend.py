@@ -32,11 +32,12 @@ def _matters(record: logging.LogRecord) -> bool:
     return _NOISE[record.name] not in record.getMessage()
 
 
-def choose(backend: str | None) -> str:
+def choose(backend: str | None, sharded: bool = False) -> str:
     """Settle the back end, importing Unsloth if it is the one. "auto" is the same as None."""
     backend = backend if backend and backend != "auto" else default_backend()
     if backend not in BACKENDS:
         raise KitError(f"There is no back end {backend!r}. Use auto, {' or '.join(BACKENDS)}.")
+    backend = "transformers" if sharded else backend  # Unsloth's kernels need whole weights
     if backend == "unsloth" and on_apple_silicon():
         raise KitError('On Apple Silicon, Unsloth has no torch models. Use backend="transformers".')
     for name in _NOISE:

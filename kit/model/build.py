@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 
 from kit.hardware import Hardware
-from kit.model import adapter, families, selftest
+from kit.model import adapter, families, selftest, shards
 from kit.model.batching import Budget
 from kit.model.decode import Capture, cuda_graph
 from kit.model.engine import Engine
@@ -24,6 +24,7 @@ from kit.types import KitError, Query
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+@shards.jointly
 def build_policy(model: Any, tokenizer: Any, loaded: Loaded, processor: Any = None) -> LoraPolicy:
     """Raises NotFinite if the model overflows in its precision."""
     adapter.keep_in_fp32(model)
@@ -44,7 +45,8 @@ def build_policy(model: Any, tokenizer: Any, loaded: Loaded, processor: Any = No
     if engine.fallback:
         print(engine.fallback)
         loaded = replace(loaded, fallbacks=(*loaded.fallbacks, engine.fallback))
-    return LoraPolicy(model, renderer, loaded, engine, budget_for(model, engine, loaded.hardware))
+    budget = budget_for(model, engine, loaded.hardware, loaded.shards)
+    return LoraPolicy(model, renderer, loaded, engine, budget)
 
 
 def engine_for(
@@ -68,7 +70,7 @@ def engine_for(
         except Exception as error:  # whatever broke, the general engine may not depend on it
             why = f"it failed on this model ({type(error).__name__}: {error})"
         if not why:
-            if fast.device.type == "cuda":
+            if fast.device.type == "cuda" and not shards.is_sharded(model):
                 capture_steps(fast, encode, cuda_graph)
             fast.general = lambda: general_engine(model, encode, dtype, vision)
             return fast
@@ -118,8 +120,13 @@ def capture_steps(engine: Engine, encode: selftest.Encode, capture: Capture) -> 
         engine.pace = replace(engine.pace, capture=capture)
 
 
-def budget_for(model: Any, engine: Engine | GeneralEngine, hardware: Hardware) -> Budget:
-    """Size batches by an estimate of the bytes that each token takes."""
+def budget_for(
+    model: Any, engine: Engine | GeneralEngine, hardware: Hardware, shares: int = 1
+) -> Budget:
+    """Size batches by an estimate of the bytes that each token takes.
+
+    The weights may be split into `shares`, of which this process has one.
+    """
     config, merge = model.config.get_text_config(), engine.merge
     hidden, layers = config.hidden_size, config.num_hidden_layers
     widths = [getattr(m, "out_features", 0) for m in model.get_decoder().modules()]
@@ -140,6 +147,7 @@ def budget_for(model: Any, engine: Engine | GeneralEngine, hardware: Hardware) -
     # The adapter has a gradient, and Adam two moments, and the engine keeps a copy.
     adapter_bytes = 16 * sum(p.numel() for p in adapter.parameters(model).values())
     held = model.get_memory_footprint() + _copies(model, engine.dtype) * merge + adapter_bytes
+    held -= shards.bytes_saved(model, shares) if shares > 1 else 0
     tokens = (hardware.batch_tokens(held, size) for size in (layers * in_layer, recomputed))
     return Budget(next(tokens), next(tokens), hardware.cached_tokens(held, cached))
 
@@ -153,7 +161,8 @@ def _keys_of_a_token(config: Any) -> int:
 
 
 def can_merge(model: Any, dtype: torch.dtype, hardware: Hardware) -> bool:
-    return not _is_quantized(model) and hardware.can_spare(_copies(model, dtype))
+    is_whole = not (_is_quantized(model) or shards.is_sharded(model))
+    return is_whole and hardware.can_spare(_copies(model, dtype))
 
 
 def _is_quantized(model: Any) -> bool:

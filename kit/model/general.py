@@ -33,6 +33,7 @@ from kit.types import KitError, Sampling
 Scoring = Literal["shared", "rows", "own head"]
 
 _COPY = 0.2  # the memory of a token's copied keys and values, as a share of its activations'
+_LONGEST_SHARED = 2048  # going on from a cache takes a mask, which grows with the square of a row
 
 
 @dataclass
@@ -84,9 +85,13 @@ class GeneralEngine:
     def _head(self) -> Head:
         return Head(self.base, self.dtype)
 
+    def _shares(self, pairs: Sequence[Pair]) -> bool:
+        longest = max(len(prompt) + len(reply) for prompt, reply in pairs)
+        return self.scoring == "shared" and longest <= _LONGEST_SHARED
+
     def size(self, pairs: Sequence[Pair]) -> int:
         """Return how many tokens' activations a backward pass holds."""
-        if self.scoring != "shared":
+        if not self._shares(pairs):
             return len(pairs) * max(len(inputs_of(pair)) for pair in pairs)
         prompt, reply = (max(map(len, part)) for part in zip(*pairs, strict=True))
         return int(len({p for p, _ in pairs}) * prompt + len(pairs) * (reply + _COPY * prompt))
@@ -137,7 +142,7 @@ class GeneralEngine:
             if self.scoring == "own head":
                 logits = self._whole(self.base, pairs, "logits")
                 return score.of_logits(logits, replies, temperature, entropy)
-            if self.scoring == "shared" and not checkpointing:
+            if self._shares(pairs) and not checkpointing:
                 hidden = self._shared(pairs)
             else:
                 hidden = self._whole(self.base.base_model, pairs, "last_hidden_state")
@@ -181,6 +186,8 @@ class GeneralEngine:
         if sees and self.vision:  # if a model writes a picture's token, no picture belongs there
             rows = [tuple(0 if token == self.vision.id else token for token in row) for row in rows]
         inputs = {"input_ids": self._padded([*map(plain, rows)], side), "attention_mask": mask}
+        if not (cache or sees):  # padding on the right needs no mask
+            del inputs["attention_mask"]
         on_a_grid = sees and hasattr(backbone, "rope_deltas")  # it gives patches their positions
         if cache and not on_a_grid:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)

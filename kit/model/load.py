@@ -13,10 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from kit import ranks
 from kit.display import waiting
 from kit.hardware import Hardware, Precision, detect
 from kit.model import backend as backends
 from kit.model.cache import cache_first, resolved
+from kit.model.server.client import Client
 from kit.model.small_files import (
     can_see,
     chat_tokenizer,
@@ -31,8 +33,8 @@ from kit.types import KitError
 if TYPE_CHECKING:
     from kit.model.policy import Loaded, LoraPolicy
 
-_RANK = 16
-_MAX_LENGTH = 4096
+RANK = 16
+MAX_LENGTH = 4096
 _SECONDS_EACH = 3e-8  # a rough time to download and load a parameter
 
 
@@ -42,14 +44,16 @@ def load_model(
     backend: str | None = None,
     load_in_4bit: bool | None = None,
     precision: str | None = None,
-    lora_rank: int = _RANK,
+    lora_rank: int = RANK,
     lora_alpha: int = 32,
     lora_layers: Sequence[str] | str | None = None,
-    max_length: int = _MAX_LENGTH,
+    max_length: int = MAX_LENGTH,
     thinking: bool | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
     image_size: int = 512,
+    server: str | None = None,
+    shard: bool | None = None,
 ) -> LoraPolicy:
     """Load a chat model, by Hub name or from a folder, with a new LoRA adapter.
 
@@ -58,7 +62,8 @@ def load_model(
     follows the machine. `max_length` bounds a prompt and its reply together. `thinking` is the chat
     template's switch, and `chat_template` is Jinja text, its file, or a model that has it.
     `lora_layers` is PEFT's `target_modules`, and by default every linear layer of the language
-    model. A model that sees gets pictures of at most `image_size` pixels a side.
+    model. A model that sees gets pictures of at most `image_size` pixels a side. `server` is the
+    address of a vLLM server to sample from, and `shard` splits the weights among the processes.
     """
     if precision and precision not in get_args(Precision):
         raise KitError(f"There is no precision {precision!r}. Use fp32, fp16 or bf16.")
@@ -68,13 +73,18 @@ def load_model(
         raise KitError(f"image_size is {image_size!r}, but it must be from 32 to 4096 pixels.")
     if thinking not in (None, True, False):
         raise KitError(f"thinking is {thinking!r}, but it must be True or False.")
+    client = Client(server) if server else None
+    if shard and ranks.count() == 1:
+        print("There is one process, so nothing is sharded. Start several with accelerate launch.")
+    shares = ranks.count() if shard else 1
     with waiting("Importing the training libraries", seconds=20):
-        backend = backends.choose(backend)
-        from kit.model import own_adapter
+        backend = backends.choose(backend, sharded=shares > 1)
+        from kit.model import own_adapter, shards
         from kit.model.adapter import with_lora
         from kit.model.build import build_policy
         from kit.model.policy import Loaded
         from kit.model.sample import NotFinite
+        from kit.model.server import check
         from kit.model.template import Template
 
     hardware = detect()
@@ -82,7 +92,7 @@ def load_model(
     name = base or resolved(hardware.default_model)
     folder = own_adapter.folder_of(own) if own else None
     rank = own_adapter.config_of(folder).r if folder else lora_rank
-    if lora_rank not in (_RANK, rank):
+    if lora_rank not in (RANK, rank):
         print(f"The adapter keeps its own rank, {rank}, so lora_rank={lora_rank} isn't used.")
     template = template_text(chat_template) if chat_template else ""
     config = read_config(name)
@@ -92,18 +102,29 @@ def load_model(
     words = chat_tokenizer(name, folder, template, processor)
     Template(words, bool(thinking))  # refuses a wrong choice before the download
 
+    max_length = min(
+        max_length, getattr(config.get_text_config(), "max_position_embeddings", 2**62)
+    )
+    if client:
+        with check.explained(client, name, rank, max_length):
+            client.models()
+    if shares > 1 and (load_in_4bit or _is_quantized(config)):
+        raise KitError("Quantised weights can't be sharded. Use whole ones, or leave out `shard`.")
     parameters = _parameters(config)
+    if load_in_4bit is None:
+        load_in_4bit = shares == 1 and _needs_4bit(config, parameters, hardware)
     loaded = Loaded(
         name,
         backend,
         precision or hardware.precision,
-        _needs_4bit(config, parameters, hardware) if load_in_4bit is None else load_in_4bit,
+        load_in_4bit,
         hardware,
-        min(max_length, getattr(config.get_text_config(), "max_position_embeddings", max_length)),
+        max_length,
         thinking=bool(thinking),
         chat_template=template,
         adapter=own,
         image_size=image_size,
+        shards=shares,
     )
     loader = _with_unsloth if backend == "unsloth" else _with_transformers
 
@@ -116,7 +137,12 @@ def load_model(
                 model = with_lora(model, lora_rank, lora_alpha, lora_layers)
             # It may have come from the cache's folder, which shouldn't be saved as its name.
             model.config.name_or_path = model.peft_config["default"].base_model_name_or_path = name
-            return build_policy(model, words, how, processor)
+            if shares > 1:
+                shards.split(model, hardware.gpu)
+            policy = build_policy(model, words, how, processor)
+            if client:
+                check.connect(policy, client)
+            return policy
 
     if loaded.precision == "fp16":
         with suppress(NotFinite):
@@ -187,6 +213,6 @@ def _with_transformers(source: str, how: Loaded, config: Any) -> Any:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
-    device = int(os.environ.get("LOCAL_RANK", 0)) if how.hardware.gpu else "cpu"
+    device = int(os.environ.get("LOCAL_RANK", 0)) if how.hardware.gpu and how.shards == 1 else "cpu"
     loader = model_class(config)
     return loader.from_pretrained(source, dtype=dtype, device_map={"": device}, **options)

@@ -50,6 +50,7 @@ class Loaded:
     adapter: str = ""  # the user's own, which training starts from
     adapter_fingerprint: str = ""
     image_size: int = 512
+    shards: int = 1  # how many processes its weights are split among
 
 
 def _checked(prompt: object, number: int) -> Prompt:
@@ -95,7 +96,9 @@ class LoraPolicy:
         how = self.loaded
         bits = ", 4-bit" * how.load_in_4bit
         lora = f"{how.adapter or 'LoRA'}{', thinking' * how.thinking}"
-        return f"{how.name} with {lora} ({how.backend}, {how.precision}{bits}, {self.engine.name})"
+        engine = self.engine.name + f", in {how.shards} shards" * (how.shards > 1)
+        engine += ", sampled by a server" * self.sampler.is_remote
+        return f"{how.name} with {lora} ({how.backend}, {how.precision}{bits}, {engine})"
 
     def __call__(
         self,
@@ -208,13 +211,20 @@ class LoraPolicy:
         """Return this policy as one that leaves what it draws in a recording."""
         return SimpleNamespace(sample=partial(self.sample, recording=recording))
 
+    @property
+    def max_length(self) -> int:
+        return min(self.loaded.max_length, self.sampler.longest)
+
     def check_length(self, prompt: Tokens, reply_tokens: int, query: Query | None = None) -> None:
-        if len(prompt) + reply_tokens > self.loaded.max_length:
+        if len(prompt) + reply_tokens > self.max_length:
+            limit = "max_length in kit.load_model (--max-length)"
+            if self.max_length < self.loaded.max_length:
+                limit = "the server's --max-model-len"
             raise TooLong(
                 f"A prompt of {len(prompt)} tokens and a reply of {reply_tokens} pass the limit "
-                f"of {self.loaded.max_length}, and the kit never cuts a prompt. It ends "
-                f"{self.renderer.decode(prompt)[-120:]!r}. Shorten it, or raise max_length in "
-                "kit.load_model if the model allows.",
+                f"of {self.max_length}, and the kit never cuts a prompt. It ends "
+                f"{self.renderer.decode(prompt)[-120:]!r}. Shorten it, or raise {limit} if the "
+                "model allows.",
                 query,
             )
 

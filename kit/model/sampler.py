@@ -13,6 +13,7 @@ from kit.model.batching import Budget
 from kit.model.engine import Engine, Work
 from kit.model.general import GeneralEngine
 from kit.model.sample import Completion, Request
+from kit.model.shards import jointly
 from kit.model.tree import Pair
 from kit.types import Sampling
 
@@ -27,6 +28,9 @@ class Recording:
     keep_graph: bool = False
     work: list[Work] = field(default_factory=list)
     drawn: dict[Pair, Completion] = field(default_factory=dict)
+
+    def add(self, requests: Sequence[Request], completions: Sequence[Completion]) -> None:
+        self.drawn |= {(p, c.ids): c for (p, _), c in zip(requests, completions, strict=True)}
 
     def scores(self, pair: Pair, mask: Sequence[int] | None = None) -> Tensor | None:
         """Return a completion's scores as the Scorer would, if all of it was drawn here.
@@ -48,10 +52,14 @@ class Recording:
 
 
 class Sampler:
+    is_remote = False
+    longest = 2**62  # the tokens of a prompt and its reply, if it has a limit of its own
+
     def __init__(self, engine: Engine | GeneralEngine, budget: Budget) -> None:
         self.engine, self.budget = engine, budget
         self._last_turn: Work | None = None  # the KV cache that a conversation goes on from
 
+    @jointly
     def draw(
         self,
         requests: Sequence[Request],
@@ -73,5 +81,5 @@ class Sampler:
         completions, done = self.budget.within(work, sampling=True) if requests else ([], None)
         self._last_turn = done and done.detached()
         recording.work += [done] if done and done.has_graph else []
-        recording.drawn |= {(p, c.ids): c for (p, _), c in zip(requests, completions, strict=True)}
+        recording.add(requests, completions)
         return completions

@@ -20,6 +20,7 @@ from kit.model.batching import Budget
 from kit.model.engine import Engine, Work
 from kit.model.general import GeneralEngine
 from kit.model.score import Entropy
+from kit.model.shards import jointly
 from kit.model.tree import Pair, Tree, inputs_of
 
 # In fp16 small gradients would vanish, so the largest weight is scaled to the first of these that
@@ -39,6 +40,7 @@ class Scorer:
         self.gaps: list[Tensor] = []  # between sampled log-probabilities and the last gradient's
         self.parameters = list(adapter.parameters(model).values())
 
+    @jointly
     @torch.no_grad()
     def score(self, pairs: Iterable[Pair], temperature: float = 1.0) -> dict[Pair, Tensor]:
         """Score replies under whichever of the model's adapters is active, if any is."""
@@ -55,6 +57,7 @@ class Scorer:
 
         return self.budget.within(work)
 
+    @jointly
     @torch.enable_grad()
     def gradient(
         self,

@@ -11,9 +11,10 @@ import torch
 from transformers import get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
+from kit import ranks
 from kit.config import Config
 from kit.model.policy import Loaded
-from kit.train import ranks, trl
+from kit.train import trl
 from kit.types import KitError
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, set_seed
 
+from kit import ranks
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.progress import Bar
@@ -22,7 +23,7 @@ from kit.runs.files import append_rows, rewind_rows
 from kit.runs.folder import Run
 from kit.runs.stopping import reason_to_stop, seconds_trained
 from kit.seeds import seed_of
-from kit.train import optimizer_state, ranks
+from kit.train import optimizer_state
 from kit.train.signals import Signals
 from kit.types import KitError
 

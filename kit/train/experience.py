@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
+from kit import ranks
 from kit.config import Config
 from kit.curriculum import Curriculum, Outcome
 from kit.rollout import State, branch, pictures_of, samples_of, shown_text
 from kit.rubric import Rubric
 from kit.seeds import seed_of
-from kit.train import ranks
 from kit.train.trajectory import Trajectory, trajectory_of
 from kit.types import Episode, Policy, Retry, Reward, Task
 
@@ -94,13 +94,16 @@ class Experience:
         when: tuple[int, int],
         retry: Retry | None = None,
     ) -> list[list[Episode]]:
-        """Play a group of episodes from each state."""
+        """Play a group of episodes from each state, the same however many processes there are."""
         task, config = self.task, self.config
         sampling = replace(config.sampling(task), retry=retry)
-        seed = seed_of("rollout", config.seed, *when, ranks.index())
-        return ranks.distribute(
-            states, lambda own: branch(policy, task, own, config.group_size, sampling, seed)
-        )
+        seed = seed_of("rollout", config.seed, *when, 0)
+
+        def play(places: Sequence[int]) -> list[list[Episode]]:
+            own = [states[place] for place in places]
+            return branch(policy, task, own, config.group_size, sampling, seed, places)
+
+        return ranks.distribute(range(len(states)), play)
 
     def reward(
         self, states: Sequence[State], episodes: Sequence[list[Episode]], **for_rewards: Any

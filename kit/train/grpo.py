@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from transformers import TrainerCallback
 
+from kit import ranks
 from kit.diagnosis import guards
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
@@ -15,7 +16,6 @@ from kit.runs import checkpoints
 from kit.runs.files import append_rows, extend_last_row
 from kit.runs.folder import Run
 from kit.runs.stopping import optimism, reason_to_stop
-from kit.train import ranks
 from kit.train.callbacks import Checkpointing, Logging, Progress, train
 from kit.train.experience import Experience, examples
 from kit.train.exploration import Search

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from kit import ranks
 from kit.config import Config
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.rollout import State
-from kit.train import exploration, ranks
+from kit.train import exploration
 from kit.train.experience import Experience, Group, summarize
 from kit.train.standardize import standardized
 from kit.train.trajectory import Trajectory

@@ -16,11 +16,12 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, default_data_collator
 
+from kit import ranks
 from kit.config import Config
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.model.tree import Pair
-from kit.train import arguments, ranks, trl
+from kit.train import arguments, trl
 from kit.train.rollout import Rollout
 from kit.train.teachers import Teachers
 from kit.train.trainer import GRPOTrainer
@@ -166,7 +167,7 @@ class TaskTrainer(_Stage, GRPOTrainer):
         for start in range(0, len(rows), size):
             if len({row.reward for row in rows[start : start + size]} - {None}) < 2:
                 advantages[start : start + size] = 0
-        if terms := self.teachers.terms(rows, step, self.temperature, self._fresh):
+        if terms := self.teachers.terms(rows, step, self.temperature, self._known):
             batch["advantages"] = advantages[:, None].repeat(1, batch["completion_ids"].shape[1])
             for i, term in terms.items():
                 batch["advantages"][i, : len(term)] += term.to(advantages.device)

@@ -91,8 +91,10 @@ def host_of(name: str, student: LoraPolicy) -> LoraPolicy:
     if name == like.name and not like.adapter:
         return student
     template = student.tokenizer.get_chat_template()  # the teacher may have none
-    alike = {key: getattr(like, key) for key in ("backend", "precision", "image_size")}
-    return load_model(name, chat_template=template, **alike)
+    alike = {
+        key: getattr(like, key) for key in ("backend", "precision", "max_length", "image_size")
+    }
+    return load_model(name, chat_template=template, shard=like.shards > 1, **alike)
 
 
 def log_probs(

@@ -21,11 +21,12 @@ from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.model.sampler import Recording, Sampler
 from kit.model.scorer import Scorer
+from kit.model.shards import jointly
 from kit.model.tree import Pair, Tokens
 from kit.model.vision import AsGiven, has_pictures, plain
 from kit.train import serving, trl
 from kit.train.script_config import GRPOConfig
-from kit.types import Sampling
+from kit.types import KitError, Sampling
 
 
 class _Deferred(torch.autograd.Function):
@@ -71,6 +72,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self.sampler: Sampler | None
         self.scorer: Scorer | None
         self.sampler, self.scorer, remarks = serving.choose(self, policy)
+        if policy and policy.loaded.shards > 1 and not (self.sampler and self.scorer):
+            raise KitError(f"Only the kit's engine can run a sharded model. {remarks[-1]}")
         for remark in remarks:
             self.accelerator.print(f"grpo-kit: {remark}")
         self.recording = Recording()  # of the batch that was drawn last
@@ -107,6 +110,17 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._fresh = {pair: s for pair, s in zip(pairs, scores, strict=True) if s is not None}
         self._drawn_at = self.state.global_step
         return batch
+
+    @jointly  # one process may take more turns than another
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        return super()._tool_call_loop(*args, **kwargs)
+
+    @property
+    def _known(self) -> dict[Pair, Tensor]:
+        """The fresh scores, unless they are a server's, and lack something that is needed."""
+        is_filtered = (self.top_k or 0) > 0 or (self.top_p or 1) < 1 or self.min_p
+        needs_ours = is_filtered or self.top_entropy_quantile < 1
+        return {} if self.sampler and self.sampler.is_remote and needs_ours else self._fresh
 
     def _keyed(self, prompt_ids: list[list[int]], prompts: Sequence[Any]) -> list[Tokens]:
         """Return prompts with the patches of the pictures in their messages."""
@@ -164,14 +178,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                 pairs[row] = seen[-1 - prompt[-1] if prompt[-1] < 0 else row], reply
         # For a KL term, TRL asks again with the adapter switched off, or with a copy of its start.
         is_fresh = self._drawn_at == self.state.global_step and adapter.is_active(self.model)
-        known = sampled = self._fresh if is_fresh else {}
+        known, sampled = (self._known, self._fresh) if is_fresh else ({}, {})
         missing = (pair for pair in pairs if pair[1] and pair not in known)
         known = known | self.scorer.score(missing, self.temperature)
         scores = torch.zeros(len(pairs), logits_to_keep, 2, device=input_ids.device)
         for row, pair in zip(scores, pairs, strict=True):
             if pair[1]:
                 row[: len(pair[1])] = known[pair]
-        backward = partial(self._backward, pairs, {} if self.scorer.engine.is_exact else sampled)
+        is_exact = self.scorer.engine.is_exact and not (self.sampler and self.sampler.is_remote)
+        backward = partial(self._backward, pairs, {} if is_exact else sampled)
         scores = _Deferred.apply(scores, backward, *self.scorer.parameters)
         return scores[..., 0], scores[..., 1], None
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
+from kit import ranks
 from kit.config import Config
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.progress import Bar
 from kit.runs import checkpoints, stages
 from kit.runs.folder import Run
-from kit.train import ranks
 from kit.train.callbacks import Checkpointing, Logging, train
 from kit.train.demonstrations import demonstrations
 from kit.train.result import save_result

@@ -1,6 +1,7 @@
 """The loopback Hub's Jobs. Each really runs, in an empty folder with a bare environment.
 
 Only `uv` is stood in for: it checks that this Python has what is asked for, and installs nothing.
+Asked for vLLM, it starts the stand-in for that.
 """
 
 import json
@@ -14,11 +15,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from tests import vllm_stand_in
 from tests.hub.loopback_repos import Refusal
 
 UV = """#!{python}
 import argparse, importlib.metadata, os, sys
 from packaging.requirements import Requirement
+if sys.argv[1:4] == ["tool", "run", "--from"] and sys.argv[4].startswith("vllm=="):
+    os.execv(sys.executable, [sys.executable, {vllm!r}, *sys.argv[6:]])
 parser = argparse.ArgumentParser()
 parser.add_argument("--no-project", action="store_true")
 parser.add_argument("--python")
@@ -32,6 +36,7 @@ for need in asked.needs:
 os.execv(sys.executable, [sys.executable, *asked.command[1:]])
 """
 HARDWARE = {"cpu-basic": (0, 167), "t4-small": (1, 6667), "l4x1": (1, 15000), "l4x4": (4, 63333)}
+HARDWARE["a100x4"] = (4, 166667)
 
 
 @dataclass
@@ -104,12 +109,16 @@ class Jobs:
         tools, work, home = (job.folder / name for name in ("bin", "work", "home"))
         for folder in (tools, work, home):
             folder.mkdir(parents=True)
-        (tools / "uv").write_text(UV.format(python=sys.executable))
+        (tools / "uv").write_text(UV.format(python=sys.executable, vllm=vllm_stand_in.__file__))
         (tools / "uv").chmod(0o755)
         passed = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY")
         env = {name: self.env[name] for name in passed}
         env |= {"PATH": f"{tools}:/usr/bin:/bin", "HOME": str(home), "OMP_NUM_THREADS": "1"}
-        env |= {"UNSLOTH_DISABLE_STATISTICS": "1", **job.spec["environment"]}
+        env |= {
+            "UNSLOTH_DISABLE_STATISTICS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            **job.spec["environment"],
+        }
         with (job.folder / "log").open("w") as log:
             job.process = subprocess.Popen(
                 job.spec["command"],

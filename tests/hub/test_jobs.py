@@ -211,7 +211,10 @@ def test_no_credit_no_job_and_no_run_are_each_explained(hub, unrehearsed):
         ({"secrets": {"A B": "12345678"}}, "Name each secret"),
         ({"report_to": "wandb"}, "WANDB_API_KEY"),
         ({"rewards": []}, "no rewards"),
-        ({"teachers": ["runs/small"]}, "can't take teachers"),
+        ({"teachers": [7]}, "A teacher is a run"),
+        ({"server": "http://localhost:8000"}, "starts a server of its own"),
+        ({"server": True}, "flavor with several"),
+        ({"shard": True, "load_in_4bit": True}, "can't be sharded"),
     ],
 )
 def test_a_wrong_option_is_refused_before_launch(hub, unrehearsed, options, cause):
@@ -328,6 +331,20 @@ def test_a_mixture_brings_the_packages_of_its_parts(monkeypatch):
     assert "pyyaml" in needed.packages
 
 
+def test_a_teachers_folder_is_sent_unless_its_model_is_only_here(
+    hub, unrehearsed, trained_run, tmp_path
+):
+    (folder := tmp_path / "small").mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": MODEL}))
+    launch(teachers=[folder, kit.Teacher(MODEL, weight=0.5)])
+    sent = unzipped(hub.files("tester/run")[archive.NAME])
+    first, second = json.loads(sent["job.json"])["teachers"]
+    assert f"work/{first}/adapter_config.json" in sent
+    assert kit.Teacher(**second) == kit.Teacher(MODEL, weight=0.5)
+    with pytest.raises(KitError, match=r"model folder .* can't be sent"):
+        launch(teachers=[trained_run])
+
+
 def test_several_gpus_go_through_accelerate(hub, unrehearsed):
     from accelerate.commands.launch import launch_command_parser
 
@@ -336,7 +353,7 @@ def test_several_gpus_go_through_accelerate(hub, unrehearsed):
     asked = launch_command_parser().parse_args([*command[command.index(module) + 1 :], "home"])
     assert (asked.multi_gpu, asked.num_processes, asked.module) == (True, 4, True)
     assert (asked.training_script, asked.training_script_args) == ("kit.cli.worker", ["home"])
-    assert module not in archive.start_arguments(b"", "run", "commit", gpus=1)
+    assert module not in archive.start_arguments(b"", "run", "commit", gpus=1, server=False)
 
 
 def test_a_job_runs_no_archive_but_the_one_that_was_launched(hub, unrehearsed):

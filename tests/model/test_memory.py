@@ -4,7 +4,7 @@ import pytest
 
 from kit.model.attention import TreeAttention
 from kit.model.tree import Tree
-from tests.scripts import meta_memory
+from tests.scripts import measure_long_reply, meta_memory
 
 
 @pytest.mark.parametrize(
@@ -32,3 +32,23 @@ def test_recomputing_activations_raises_the_budget(policy):
     assert len(policy.scorer.batches_for_backward(pairs)) == 8
     policy.scorer.checkpointing = True
     assert policy.scorer.batches_for_backward(pairs) == [pairs]
+
+
+def test_scoring_a_long_reply_grows_with_its_length_and_not_with_the_vocabulary(
+    tiny_model, tmp_path
+):
+    small, large = (
+        measure_long_reply.both_engines(tmp_path / str(words), tiny_model, vocab_size=words)
+        for words in (4000, 24_000)
+    )
+    for few, many in zip(small, large, strict=True):
+        short, long = (measure_long_reply.megabytes(few, tokens) for tokens in (2500, 10_000))
+        assert short < long < 2 * short + 10_000 * 0.005  # the logits of a few rows are in both
+        assert measure_long_reply.megabytes(many, 2500) < 1.2 * short
+
+
+def test_the_recipe_for_several_cards_fits_them():
+    held, *peaks = meta_memory.sharded_step(
+        "Qwen3-8B", "Qwen3-4B", meta_memory.A100, 2, 2048, 20_480
+    )
+    assert 11 < held < min(peaks) and max(peaks) < 0.9 * 80

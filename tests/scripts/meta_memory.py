@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kit.hardware import GIB, Hardware
-from kit.model import adapter, attention, build
+from kit.model import adapter, attention, build, shards
 from kit.model.decode import Grid
 from kit.model.engine import Engine
 from kit.model.kv_cache import KVCache
@@ -22,6 +22,7 @@ from kit.model.scorer import Scorer
 from kit.types import Sampling
 
 T4 = Hardware("Tesla T4", 14.7, (7, 5))
+A100 = Hardware("A100", 79.2, (8, 0))
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 SHAPES = {
     "Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8),
@@ -115,6 +116,43 @@ def _decode(engine, grid):
     replies.draw(hidden, engine.decoder.head, replies.alive)
 
 
+def sharded_step(student, teacher, card, processes, prompt_tokens, reply_tokens):
+    """Return the GiB that a process holds, and that its teacher's pass and its update peak at."""
+    dtype, memory = build.DTYPES[card.precision], Memory()
+    models = [model_of(name, dtype) for name in (student, teacher)]
+    for model in models:
+        memory.follow(model.parameters())
+    saved = sum(shards.bytes_saved(model, processes) for model in models) / GIB
+    pairs = [(tuple(range(prompt_tokens)), (seed,) * reply_tokens) for seed in range(2)]
+    with memory, mock.patch.object(attention, "scaled_dot_product_attention", _efficient):
+        adams = [torch.empty_like(p) for p in [*adapter.parameters(models[0]).values()] * 5]
+        scorers = []
+        for model in models:
+            engine = Engine(model, dtype, merge=False)
+            engine._watch.changed = lambda: False
+            scorers.append(Scorer(model, engine, build.budget_for(model, engine, card, processes)))
+        peaks = [memory.take_peak()]
+        scorers[1].score(pairs)
+        peaks.append(memory.take_peak())
+        scores = scorers[0].scores_with_graph(max(scorers[0].batches_for_backward(pairs), key=len))
+        torch.autograd.grad(scores.sum(), scorers[0].parameters)
+    del adams
+    return [peak - saved for peak in (*peaks, memory.take_peak())]
+
+
+def served(name, card, cards, tokens):
+    """Return the GiB of weights on each of a server's cards, and how many whole replies fit."""
+    model = model_of(name, torch.bfloat16)
+    weights, config = model.get_memory_footprint(), model.config
+    of_token = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    room = 0.9 * cards * card.memory_gb * GIB - weights
+    return weights / cards / GIB, int(room / (of_token * tokens))
+
+
 if __name__ == "__main__":
     for name in list(SHAPES)[:3]:
         print("{}: sampling {:.1f} GiB, update {:.1f} GiB, {} at once".format(name, *step(name)))
+    found = sharded_step("Qwen3-8B", "Qwen3-4B", A100, 2, 2048, 20_480)
+    print("The recipe: held {:.1f} GiB, teacher {:.1f} GiB, update {:.1f} GiB".format(*found))
+    found = served("Qwen3-8B", A100, 2, 2048 + 20_480)
+    print("Its server: {:.1f} GiB of weights a card, {} whole replies at once".format(*found))

@@ -27,6 +27,7 @@ from kit.tasks.tools import ToolTask
 from kit.types import KitError, Reward, Task
 
 NAME = "job/archive.zip"
+SERVER = "GRPO_KIT_SERVER"  # the variable that tells a job's worker where its server is
 # The optional package that each of these modules of tasks imports.
 _EXTRAS = {"kit.tasks.openenv.client": "openenv", "kit.tasks.reasoning": "reasoning_gym"}
 # The settings of a task that a user may change after loading it, such as `system`.
@@ -47,11 +48,12 @@ os.execv(sys.executable, [sys.executable, *worker, home])
 """
 
 
-def start_arguments(archive: bytes, repo: str, commit: str, gpus: int) -> list[str]:
-    """Return the arguments with which Python fetches an archive and trains, a process a GPU."""
+def start_arguments(archive: bytes, repo: str, commit: str, gpus: int, server: bool) -> list[str]:
+    """Return the arguments with which Python fetches an archive and trains on so many GPUs."""
     accelerate = ["-m", "accelerate.commands.launch", "--multi_gpu", f"--num_processes={gpus}"]
     accelerate += ["--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no"]
     worker = [*(accelerate if gpus > 1 else []), "-m", "kit.cli.worker"]
+    worker = ["-m", "kit.hub.jobs.with_server"] * server + worker
     return ["-c", _BOOTSTRAP, repo, commit, hashlib.sha256(archive).hexdigest(), *worker]
 
 

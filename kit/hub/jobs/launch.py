@@ -28,8 +28,8 @@ def launch(task: Any, repo: str, *, yes: bool = False, **options: Any) -> Job | 
 
     Without `yes=True` this is a dry run: it shows the greatest cost, rehearses the job, uploads
     nothing and returns None. The options are `rewards`, `model`, `backend`, `flavor`, `hours`,
-    `task_options`, `files`, `packages`, `secrets`, `on_change` and any setting of a run;
-    docs/jobs.md explains them. The schedule is `full` unless another is named.
+    `task_options`, `teachers`, `server`, `shard`, `files`, `packages`, `secrets`, `on_change` and
+    any setting of a run; docs/jobs.md explains them. The schedule is `full` unless one is named.
     """
     return plan_and_launch(task, repo, yes, options)[1]
 
@@ -119,11 +119,10 @@ def _check_resumable(saved: RunRecord, planned: Plan) -> None:
         )
     if planned.on_change == "continue":
         return
-    if teachers := ", ".join(teacher.source for teacher in saved.teachers):
+    if saved.teachers and not planned.teachers:
         raise KitError(
-            f"{run} has teachers ({teachers}), and a job can't take teachers. Resume it with "
-            "kit.grpo or `python -m kit train`, name another repo, or pass "
-            'on_change="continue" (--on-change) to go on without them.'
+            f"{run} has teachers ({', '.join(teacher.source for teacher in saved.teachers)}). Give "
+            'them again, or pass on_change="continue" (--on-change) to go on without them.'
         )
     wanted = configure(saved.config, **planned.settings)
     wanted = replace(wanted, levels=wanted.levels or saved.all_levels)

@@ -27,6 +27,7 @@ class Loading(BaseModel):
     image_size: PositiveInt | None = None
     thinking: bool | None = None
     chat_template: str | None = None
+    shard: bool | None = None
 
     @field_validator("chat_template", mode="before")
     @classmethod
@@ -42,6 +43,8 @@ class Options(Loading):
 
     model: Any = None
     rewards: Any = None
+    teachers: list[Any] = []
+    server: bool = False
     task_options: dict[str, Any] | None = None
     flavor: str = "l4x1"
     hours: float | None = Field(None, gt=0, le=24 * 30)
@@ -56,14 +59,18 @@ class Options(Loading):
 
 def read_options(repo: str, given: dict[str, Any]) -> tuple[Options, Config]:
     """Check what `kit.launch` was given, and separate the job's options from the run's settings."""
+    if isinstance(given.get("server"), str):
+        raise KitError(
+            "A job starts a server of its own, which can read its files. Give server=True."
+        )
     try:
         options = Options(**given)
     except ValidationError as error:
         first = error.errors()[0]  # its value isn't shown, since it may be a secret
         raise KitError(f"The option `{first['loc'][0]}` is wrong. {first['msg']}.") from None
     settings, secrets = options.model_extra or {}, options.secrets or {}
-    if "teachers" in settings:
-        raise KitError("A job can't take teachers. Leave them out, or train here with kit.grpo.")
+    if options.shard and options.load_in_4bit:
+        raise KitError("Quantised weights can't be sharded. Drop load_in_4bit or `shard`.")
     config = configure(**{"schedule": "full", **settings, "mirror": repo})
     if settings.get("mirror", "") not in ("", repo) or not config.mirror_private:
         raise KitError("A job mirrors to its own repo, in private. Drop the mirror settings.")

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi
@@ -21,9 +22,13 @@ from kit.hub.jobs import archive, cost, rehearsal
 from kit.hub.jobs.dependencies import Dependencies
 from kit.hub.jobs.options import read_options
 from kit.rewards.scoring import as_rewards
+from kit.runs import record
+from kit.runs.files import read_json
+from kit.runs.folder import Run
 from kit.secrets import hub_token
 from kit.seeds import seed_of
 from kit.tasks.load import default_model, load_task, shows_pictures
+from kit.teacher import Teacher
 from kit.templating import render
 from kit.types import KitError
 
@@ -41,10 +46,13 @@ class Plan:
     task: str
     model: str
     rewards: Sequence[str]
+    teachers: Sequence[str]
     config: Config
     settings: Mapping[str, Any]  # the part of `config` that replaces a resumed run's own
     on_change: str
     flavor: cost.Flavor
+    server_gpus: int
+    shard: bool
     minutes: int
     files: Sequence[str]
     requirements: Sequence[str]
@@ -55,7 +63,8 @@ class Plan:
     def command(self, commit: str) -> list[str]:
         """Return what the job runs, once its archive has been uploaded in `commit`."""
         packages = [word for package in self.requirements for word in ("--with", package)]
-        start = archive.start_arguments(self.archive, self.config.mirror, commit, self.flavor.gpus)
+        cards = self.flavor.gpus - self.server_gpus, bool(self.server_gpus)
+        start = archive.start_arguments(self.archive, self.config.mirror, commit, *cards)
         return ["uv", "run", "--no-project", "--python", PYTHON, *packages, "python", *start]
 
     def summary(self) -> dict[str, Any]:
@@ -64,8 +73,11 @@ class Plan:
             "task": self.task,
             "model": self.model,
             "rewards": list(self.rewards),
+            "teachers": list(self.teachers),
             "flavor": self.flavor.name,
             "gpus": self.flavor.gpus,
+            "server_gpus": self.server_gpus,
+            "shard": self.shard,
             "timeout_minutes": self.minutes,
             "dollars_per_hour": round(self.flavor.dollars_per_hour, 4),
             "max_cost": cost.most_it_costs(self.flavor, self.minutes),
@@ -86,12 +98,19 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
     check_name(repo)
     options, config = read_options(repo, given)
     flavor = cost.flavor_of(options.flavor, api)
+    if options.server and flavor.gpus < 2:
+        raise KitError(
+            "A server takes GPUs of its own. Choose a flavor with several, such as l4x4."
+        )
+    server_gpus = flavor.gpus // 2 * options.server
     secrets = dict(options.secrets or {})
     if token := hub_token():
         secrets["HF_TOKEN"] = token
 
     task = load_task(source, **(options.task_options or {}))
     model = _model_name(options.model or default_model(task), api)
+    if options.server and shows_pictures(task):
+        raise KitError("The kit sends a server only text. To use pictures, leave out `server`.")
     if "schedule" not in given and task.demonstrates != "moves":  # `full` is for environments
         given |= {"schedule": "auto"}
         options, config = read_options(repo, given)
@@ -116,9 +135,12 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         needed.add_path(file)
     sent = {*_ALWAYS_SENT, *given}
     settings = {name: value for name, value in asdict(config).items() if name in sent}
-    job = {"config": settings, "loading": {"model": model, **options.loading()}}
+    job: dict[str, Any] = {"config": settings, "loading": {"model": model, **options.loading()}}
+    teachers = [_teacher(one, needed, api) for one in options.teachers]
+    job |= {"teachers": teachers} if teachers else {}
+    cards = {"gpus": flavor.gpus - server_gpus, "server_gpus": server_gpus}
     packed = archive.pack(
-        {**job, "on_change": options.on_change, "gpus": flavor.gpus},
+        {**job, "on_change": options.on_change, **cards},
         task,
         recipe,
         chosen,
@@ -132,10 +154,13 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         task=task.name,
         model=model,
         rewards=[reward.name for reward in rewards],
+        teachers=[one if isinstance(one, str) else one["source"] for one in teachers],
         config=config,
         settings=settings,
         on_change=options.on_change,
         flavor=flavor,
+        server_gpus=server_gpus,
+        shard=bool(options.shard),
         minutes=minutes,
         files=sorted(needed.files),
         requirements=list(needed.packages.values()),
@@ -143,6 +168,19 @@ def plan(source: Any, repo: str, api: HfApi | None, **given: Any) -> Plan:
         secrets=secrets,
         archive=packed,
     )
+
+
+def _teacher(given: Any, needed: Dependencies, api: HfApi | None) -> str | dict[str, Any]:
+    """Return a teacher as the job should read it. A run or an adapter here is sent along."""
+    teacher = given if isinstance(given, Teacher) else Teacher(given)
+    folder = Path(teacher.source).expanduser()
+    if (folder / record.FILE).is_file():
+        base = Run(folder).record.model.name
+    else:
+        base = (read_json(folder / "adapter_config.json") or {}).get("base_model_name_or_path")
+    name = _model_name(base or teacher.source, api)
+    source = needed.add_path(folder) if base else name
+    return asdict(teacher) | {"source": source} if isinstance(given, Teacher) else source
 
 
 def _model_name(model: object, api: HfApi | None) -> str:

@@ -12,6 +12,12 @@ from kit.types import KitError
 T = TypeVar("T")
 R = TypeVar("R")
 
+LONGEST_WAIT = timedelta(hours=12)  # the others wait while the first process evaluates
+
+# What a process does for the others when its own work is done, until theirs is too.
+before_meeting: list[Callable[[], None]] = []
+_is_working = False
+
 
 def count() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
@@ -23,6 +29,7 @@ def index() -> int:
 
 def on_all(work: Callable[[], T]) -> list[T]:
     """Run `work` in every process and share the results. If one fails all do, so none hangs."""
+    global _is_working
     if count() == 1:
         return [work()]
     import torch
@@ -30,13 +37,17 @@ def on_all(work: Callable[[], T]) -> list[T]:
     from accelerate.utils import gather_object
 
     if not torch.distributed.is_initialized():
-        # The others wait here while the first process evaluates, which can take long.
-        PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=12))
+        PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
     result = failure = None
     try:
+        _is_working = True
         result = work()
     except Exception as error:
         failure = error
+    finally:
+        _is_working = False
+    for help_others in before_meeting:
+        help_others()
     shared = gather_object([(result, failure and f"{failure}")])
     if failure:
         raise failure
@@ -44,6 +55,15 @@ def on_all(work: Callable[[], T]) -> list[T]:
         if message is not None:
             raise KitError(message)
     return [result for result, _ in shared]
+
+
+def together(work: Callable[[], T]) -> T:
+    """The same, but each process keeps its own result. Within other such work, just do it."""
+    if _is_working:
+        return work()
+    kept: list[T] = []
+    on_all(lambda: kept.append(work()))
+    return kept[0]
 
 
 def on_first(work: Callable[[], T]) -> T:
