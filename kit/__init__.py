@@ -35,7 +35,7 @@ _HOMES = {
     "replay": "kit.notebook.views",
     "launch": "kit.hub.jobs.launch",
     "Job": "kit.hub.jobs.handle",
-    "compare": "kit.evaluation.comparison",
+    "compare": "kit.lifecycle.comparing",
 }
 
 __all__ = [*_HOMES, "rewards"]

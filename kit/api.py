@@ -10,17 +10,22 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from kit.config import Config
+from kit.display import stopping_quietly
+from kit.evaluation.few_shot import few_shot
 from kit.evaluation.measure import plan_of
+from kit.evaluation.named import recorded_rewards
 from kit.evaluation.record import evaluate_policy
 from kit.evaluation.results import Evaluation
 from kit.lifecycle.session import Purpose, Session, say
 from kit.restore import load_as_before
 from kit.rewards.scoring import as_rewards
 from kit.runs import stages
-from kit.runs.folder import Run, why_finished
+from kit.runs.folder import Run, existing, why_finished
+from kit.tasks import leaks
 from kit.tasks.load import default_model
 from kit.tasks.mixture import parts_of
 from kit.teacher import Teacher
@@ -51,20 +56,35 @@ def evaluate(
     *,
     split: str = "test",
     rewards: Rewards | None = None,
+    shots: int = 0,
+    like: Run | str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Play whole episodes on held-out problems.
 
     With a run, evaluate its `stage` ("base", "sft" or "grpo"; by default the latest reached) and
-    the task's baselines, and save the results. Without one, evaluate the policy as it is.
+    the task's baselines, and save the results. Without one, evaluate the policy as it is, with
+    `shots` worked examples before each problem, and perhaps `like` a run: on that run's problems.
     The score is the total of `rewards`, by default those that the run was last given. It is the
     task's own score if there are none, or if the task's own rewards outweigh the others.
     """
     if run is None:
         if stage:
             raise KitError(f"To evaluate the {stage} stage, pass its run too.")
-        with _stopping_quietly():
+        config = Config()
+        if like is not None:
+            like = existing(like)
+            config, rewards = like.config, rewards or recorded_rewards(like, task)
+            task = leaks.unseen(leaks.split_as_before(task, like.record.task), like.path)
+        with stopping_quietly():
+            shown = few_shot(policy, task, shots) if shots else policy
             given = _checked(task, rewards) if rewards else []
-            return evaluate_policy(policy, task, plan_of(task, Config(), split), given)
+            result = evaluate_policy(shown, task, plan_of(task, config, split), given)
+        aid = (
+            f"Each prompt had {shots} worked example{'s' * (shots > 1)} from the training problems."
+        )
+        return replace(result, aids=[aid] * bool(shots))
+    if shots or like is not None:
+        raise KitError("`shots` and `like` are for a baseline, so leave out the run and its stage.")
     purpose: Purpose = "baseline" if stage in ("base", "sft") else "result"
     with _session(purpose, cast("LoraPolicy", policy), task, run, rewards) as session:
         session.plan()
@@ -151,7 +171,7 @@ def _session(
         from kit.train.teachers import Teachers
 
         session.teachers = Teachers(teachers, policy, task, run.record.teachers)
-    with _stopping_quietly(), session.opened(purpose):
+    with stopping_quietly(), session.opened(purpose):
         yield session
 
 
@@ -164,18 +184,3 @@ def _checked(task: Task, rewards: Rewards | None) -> list[Reward]:
                 f"of `{task.name}`. Name a part of a mixture, or leave `task` out."
             )
     return chosen
-
-
-class Interrupted(KeyboardInterrupt):
-    """Halts Run all, without a traceback that would look like a crash."""
-
-    def _render_traceback_(self) -> list[str]:
-        return ["Stopped. What was finished is saved; run this again to carry on."]
-
-
-@contextmanager
-def _stopping_quietly() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt as stop:
-        raise (Interrupted() if type(stop) is KeyboardInterrupt else stop) from None

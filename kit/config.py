@@ -224,7 +224,7 @@ def _explain(name: str, value: object) -> str:
     if ours := TRL_NAMES.get(name):
         return f"`{name}` is a setting of TRL's. Use `{ours}` here: {SETTINGS[ours].description}"
     if name in ("server", "shard"):
-        return f"`{name}` isn't saved with a run. Give it to kit.load_model or kit.train."
+        return f"`{name}` isn't saved with a run. Give it to kit.load_model."
     close = difflib.get_close_matches(name, SETTINGS, n=1)
     fix = f"Did you mean `{close[0]}`?" if close else f"The settings: {', '.join(SETTINGS)}."
     return (

@@ -24,6 +24,42 @@ def publish(bundle: Mapping[str, Any], **options: Any) -> Any:
     return sys.modules["IPython"].display.display(dict(bundle), raw=True, **options)
 
 
+def how_to_turn_on(argument: str, *fields: str) -> str:
+    """Name the notebook's form field for an argument, or else the argument and its flag."""
+    if field := _field(*fields):
+        return f"tick {field}"
+    return f"pass {argument}=True" + f" (--{argument.replace('_', '-')})" * (not in_notebook())
+
+
+def setting_here(name: str) -> str:
+    """Name a setting as the notebook's forms have it, if they do."""
+    if field := _field(name.upper()):
+        return field
+    return f'"{name}" in SETTINGS' if _field("SETTINGS") else f"`{name}`"
+
+
+def _field(*names: str) -> str:
+    variables = sys.modules["IPython"].get_ipython().user_ns if in_notebook() else ()
+    return next((name for name in names if name in variables), "")
+
+
+class Interrupted(KeyboardInterrupt):
+    """Halts Run all, without a traceback that would look like a crash."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+@contextmanager
+def stopping_quietly(
+    message: str = "Stopped. What was finished is saved; run this again to carry on.",
+) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        raise (Interrupted(message) if type(stop) is KeyboardInterrupt else stop) from None
+
+
 class ProgressLine:
     """One output of a notebook, with a bar and some text, which is redrawn in place."""
 

@@ -18,6 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from kit.diagnosis.history import History, Values, history
 from kit.diagnosis.read import Source, read
 from kit.display import in_notebook, publish
+from kit.runs.folder import labels_of
 from kit.templating import render
 from kit.types import KitError
 
@@ -91,10 +92,17 @@ def plot(*runs: Source, save: str | os.PathLike[str] | None = None) -> Figure | 
     """
     if not runs:
         raise KitError("There is nothing to plot. Pass a run: kit.plot(run).")
+    return plot_named(dict(zip(labels_of(runs), runs, strict=True)), save)
+
+
+def logs_of(runs: Mapping[str, Source]) -> dict[str, History]:
+    return {name: history(read(run)[0]) for name, run in runs.items()}
+
+
+def plot_named(runs: Mapping[str, Source], save: str | os.PathLike[str] | None) -> Figure | None:
     if save is not None and Path(save).suffix.lower() not in {".png", ".svg"}:
         raise KitError(f"Plots are saved as PNG or SVG. End {save} with .png or .svg.")
-    logs = {name: history(read(run)[0]) for name, run in zip(_run_names(runs), runs, strict=True)}
-    drawn = figure(logs)
+    drawn = figure(logs := logs_of(runs))
     if save is not None:
         try:
             Path(save).parent.mkdir(parents=True, exist_ok=True)
@@ -241,16 +249,3 @@ def _label(text: str, limit: int = 20) -> str:
     """Fit a name into a plot, and keep matplotlib from reading it as a formula."""
     text = text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
     return text.encode(errors="replace").decode().replace("$", r"\$")
-
-
-def _run_names(runs: Sequence[Source]) -> list[str]:
-    """Name each run by as little of its path as tells it from the others."""
-    paths = [
-        Path(run).resolve().parts if isinstance(run, str | os.PathLike) else ("run",)
-        for run in runs
-    ]
-    for depth in (1, 2, 3):
-        labels = ["/".join(parts[-depth:]) for parts in paths]
-        if len(set(labels)) == len(labels):
-            return labels
-    return [f"{parts[-1]} {number}" for number, parts in enumerate(paths, 1)]

@@ -23,6 +23,7 @@ class Mark:
     total: float | None
     scores: Mapping[str, float | None]
     success: bool | None
+    turns: Sequence[Mapping[str, float | None]] = ()  # their `scores`, if each was marked alone
 
 
 class Rubric:
@@ -107,6 +108,7 @@ class Rubric:
                 _sum([turn.total for turn in turns]),
                 {name: _sum([turn.scores[name] for turn in turns]) for name in turns[0].scores},
                 turns[0].success if whole else None,
+                () if whole else [turn.scores for turn in turns],
             )
             for turns in ([next(marks) for _ in some] for some in samples)
         ]

@@ -34,7 +34,7 @@ def short_run(path, real=kit.Run, **settings):
     return real(path, **settings | short)
 
 
-@pages_with("python", but="several-gpus.md")  # test_recipe.py runs that one
+@pages_with("python", but="several-gpus.md")  # test_several_gpus.py runs that one
 def test_the_python_examples_run(page, trained_run, tiny_model, tmp_path, monkeypatch, capsys):
     shutil.copytree(trained_run, tmp_path / "runs" / "layout")
     monkeypatch.chdir(tmp_path)

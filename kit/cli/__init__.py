@@ -15,6 +15,7 @@ COMMANDS = (
     "check",
     "train",
     "eval",
+    "compare",
     "ask",
     "bench",
     "serve",

@@ -77,7 +77,7 @@ def train(
     of them.
     """
     from kit import api, ranks
-    from kit.evaluation.comparison import compare
+    from kit.lifecycle.comparing import compare
     from kit.lifecycle.reload import task_for
     from kit.model.backend import choose
     from kit.runs.folder import Run

@@ -9,7 +9,7 @@ from textwrap import wrap
 
 from kit.evaluation.results import Evaluation
 from kit.evaluation.scale import is_pass_or_fail
-from kit.evaluation.text import printable
+from kit.evaluation.text import paid, printable
 from kit.pictures import SHOWN
 from kit.templating import render, shortened
 
@@ -30,6 +30,8 @@ class Change:
     score_before: float
     score_after: float
     picture: str | None = field(default=None, repr=False)  # of the question, as SVG
+    rewards_before: Mapping[str, float | None] = field(default_factory=dict)
+    rewards_after: Mapping[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Changes:
             lines += _wrapped(f"Expected: {change.answer}", 2 * _COLUMN)
         left = [f"{self.before} ({change.score_before:.3g})", *_wrapped(change.before, _COLUMN)]
         right = [f"{self.after} ({change.score_after:.3g})", *_wrapped(change.after, _COLUMN)]
+        left += _wrapped(paid(change.rewards_before), _COLUMN)
+        right += _wrapped(paid(change.rewards_after), _COLUMN)
         pairs = zip_longest(left, right, fillvalue="")
         return lines + [f"  {a:<{_COLUMN}} | {b}".rstrip() for a, b in pairs]
 
@@ -84,7 +88,7 @@ class Changes:
         return f"{self.summary}\n\n{self.details}".rstrip()
 
     def _repr_html_(self) -> str:
-        values = {"changes": self, "sections": self._sections(), "longest": _LONGEST}
+        values = {"changes": self, "sections": self._sections(), "longest": _LONGEST, "paid": paid}
         return printable(render("evaluation/templates/changes.html", **values))
 
 
@@ -122,6 +126,7 @@ def changes_between(
             old.scores[place],
             new.scores[place],
             episode.get("picture") if SHOWN in prompt else None,
+            *(next(iter(r.episodes[place:]), {}).get("rewards", {}) for r in (old, new)),
         )
 
     known = old.successes and new.successes and any([*old.successes, *new.successes])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,9 @@ from kit.evaluation import tables
 from kit.evaluation.changes import Changes, changes_between
 from kit.evaluation.conclusion import conclusion, grpo_part
 from kit.evaluation.intervals import Interval, paired_interval, verdict
-from kit.evaluation.results import Evaluation, paired, saved_results
+from kit.evaluation.results import Evaluation
 from kit.evaluation.scale import scale_of, yardstick
 from kit.evaluation.text import aligned, printable, with_interval
-from kit.runs.folder import Run, existing
 from kit.runs.stages import STAGES
 from kit.templating import render, shortened
 from kit.types import KitError
@@ -111,7 +109,7 @@ class Comparison:
     def _aids(self) -> list[str]:
         shown = [name for name in self.policies if name != "sft" or "grpo" not in self.policies]
         return [
-            f"How {name} was trained: {' '.join(aids)}"
+            f"How {name} was {'trained' if name in self._models else 'helped'}: {' '.join(aids)}"
             for name in shown
             if (aids := self.policies[name].aids)
         ]
@@ -135,26 +133,3 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         return printable(render("evaluation/templates/comparison.html", blocks=self._blocks()))
-
-
-def compare(
-    run: Run | str | os.PathLike[str] | None = None, /, **results: Evaluation
-) -> Comparison:
-    """Compare a run's evaluations, or evaluations given by name, or both."""
-    policies = {**(saved_results(existing(run)) if run else {}), **results}
-    if not policies:
-        raise KitError("There is nothing to compare yet. Call kit.evaluate first.")
-    if len({result.score_name for result in policies.values()}) > 1:
-        told = ", ".join(f"{name} by {result.score_name}" for name, result in policies.items())
-        raise KitError(
-            f"These weren't scored in the same way: {told}. Evaluate each on the same problems, "
-            "with the same rewards."
-        )
-    series = {result.series for result in policies.values()}
-    one_series = len(series) == 1 and "" not in series  # each run plans how many problems it plays
-    if not one_series and len({result.problems for result in policies.values()}) > 1:
-        raise KitError(
-            f"{', '.join(policies)} weren't all evaluated on the same problems, so they can't be "
-            "paired. Evaluate each with the same task, rewards and settings."
-        )
-    return Comparison(paired(policies))

@@ -13,7 +13,7 @@ from typing import Any
 
 from kit.config import Config
 from kit.evaluation.replays import confusions
-from kit.evaluation.results import Evaluation
+from kit.evaluation.results import Evaluation, means
 from kit.rewards.outage import MissingMarks
 from kit.rollout import State, play, try_reply
 from kit.rubric import Mark, Rubric, marks_whole_episodes
@@ -143,7 +143,7 @@ def measure(
     plan: Plan,
     rewards: Sequence[Reward] = (),
     n: int = 1,
-    watch: Callable[[Episode, float], object] = lambda episode, score: None,
+    watch: Callable[[Episode, Mark], object] = lambda episode, mark: None,
     report: Callable[[float], object] = lambda done: None,
     in_full: bool = True,
 ) -> Evaluation:
@@ -166,8 +166,8 @@ def measure(
             f"The score {rubric.name} was None for all {len(played)} {plan.split} replies, so this "
             "evaluation isn't kept. Check what the rewards return, and run it again."
         )
-    for one, score in scored:
-        watch(one.episode, score)
+    for one, _ in scored:
+        watch(one.episode, one.mark)
     result = Evaluation(
         scores=[score for _, score in scored],
         problems=plan.name(task),
@@ -192,11 +192,7 @@ def _with_details(result: Evaluation, rubric: Rubric, played: Sequence[_Played])
         verbs={verb: count / verbs.total() for verb, count in verbs.most_common()},
         truncated=fmean(turn.reply.truncated for turn in turns),
         successes=successes if is_known else (),
-        rewards={
-            name: mean
-            for name in played[0].mark.scores
-            if (mean := _mean([one.mark.scores[name] for one in played])) is not None
-        },
+        rewards=means([one.mark.scores for one in played]),
         passes=[one.passes for one in played] if is_known and result.n > 1 else (),
         task_score=_task_score(rubric, episodes),
         confusions=confusions(questions_of(rubric.task).answer_labels, failures) or (),
@@ -211,10 +207,4 @@ def _task_score(rubric: Rubric, episodes: Sequence[Episode]) -> dict[str, float]
     own = Rubric(rubric.task, rubric.own)
     if not (rubric.replaces and rubric.own) or own.replaces:
         return {}
-    mean = _mean([mark.total for mark in own.grade(episodes, in_full=False)])
-    return {} if mean is None else {own.name: mean}
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    return means([{own.name: mark.total} for mark in own.grade(episodes, in_full=False)])

@@ -15,7 +15,7 @@ from kit.evaluation.results import Evaluation, paired, read_policies, saved_resu
 from kit.progress import FractionalBar
 from kit.restore import at_stage
 from kit.rewards.hashes import hashes
-from kit.rubric import Rubric, marks_whole_episodes
+from kit.rubric import Mark, Rubric, marks_whole_episodes
 from kit.runs import stages
 from kit.runs.changes import alike, differing
 from kit.runs.files import write_json
@@ -34,8 +34,8 @@ def _with_progress(
     """Measure under a progress bar, and keep the episodes."""
     replays: list[Replay] = []
 
-    def watch(episode: Episode, score: float) -> None:
-        replays.append(replay_of(task, episode, score, in_full=len(replays) < IN_FULL and n == 1))
+    def watch(episode: Episode, mark: Mark) -> None:
+        replays.append(replay_of(task, episode, mark, in_full=len(replays) < IN_FULL and n == 1))
 
     label = f"Evaluating {label}" + f", best of {n}" * (n > 1)
     delay = 1 if isinstance(policy, Scripted) else 0  # most baselines are done at once

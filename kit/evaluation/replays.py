@@ -6,11 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from kit.evaluation.behaviour import digest
 from kit.pictures import as_svg, pictures_in
 from kit.rewards.answers import gold
 from kit.rewards.extract import as_text, final_answer, normalise
 from kit.rollout import State, pictures_of, shown_text
-from kit.types import Episode, Task
+from kit.rubric import Mark
+from kit.tasks.data.dataset import DatasetTask
+from kit.tasks.mixture import Mixture, parts_of
+from kit.tasks.tools import questions_of
+from kit.types import Episode, Problem, Task
 
 IN_FULL = 12  # Later episodes keep every reply, but not the bulk that replaying them would give.
 NO_LABEL = "(no label)"
@@ -18,14 +23,22 @@ NO_LABEL = "(no label)"
 Replay = dict[str, Any]
 
 
-def replay_of(task: Task, episode: Episode, score: float, in_full: bool) -> Replay:
+def _id_of(task: Task, problem: Problem, asked: Sequence[str]) -> str:
+    """Return what is the same for a problem in any run. A table's row may be worded in any way."""
+    part = parts_of(task)[problem.data["task"]] if isinstance(task, Mixture) else task
+    if isinstance(table := questions_of(part), DatasetTask):
+        return table.row_of(problem.data)
+    return digest([task.name, problem.split, problem.level, problem.index, problem.data, asked])
+
+
+def replay_of(task: Task, episode: Episode, mark: Mark, in_full: bool) -> Replay:
     problem, first = episode.problem, episode.turns[0]
     pictures: list[str | None] = [None] * (len(episode.turns) + 1)
     if in_full:
         pictures = pictures_of(task, State(problem), episode.turns)
     else:  # a comparison may show any question whose reply has changed
         pictures[0] = as_svg(pictures_in(first.prompt), 96)
-    turns = [
+    turns: list[dict[str, Any]] = [
         {
             "prompt": shown_text(turn.prompt) if in_full or turn is first else "",
             "reply": turn.reply.text,
@@ -36,12 +49,16 @@ def replay_of(task: Task, episode: Episode, score: float, in_full: bool) -> Repl
         }
         for turn, picture in zip(episode.turns, pictures[1:], strict=True)
     ]
+    for saved, scores in zip(turns, mark.turns, strict=False):
+        saved["rewards"] = scores
     asked = [shown_text([message]) for message in first.prompt if message["role"] == "user"]
     answer = problem.data.get("answer")
     return {
         "index": problem.index,
         "level": problem.level,
-        "score": score,
+        "problem": _id_of(task, problem, asked[-1:]),
+        "score": mark.total,
+        "rewards": mark.scores,
         "question": asked[-1] if asked and "prompt" in problem.data else None,
         "answer": None if answer is None else as_text(answer),
         "picture": pictures[0],

@@ -80,18 +80,26 @@ class Evaluation:
         return [i for i in range(len(self.scores) + len(unscored)) if i not in unscored]
 
     def only(self, places: Collection[int]) -> Evaluation:
-        """Keep the problems at some places, and drop the summaries that are of them all."""
+        """Keep the problems at some places in the set."""
         kept = [i for i, place in enumerate(self.places) if place in places]
         if len(kept) == len(self.scores):
             return self
+        unscored = [place for place in range(max(places)) if place not in places]
+        return replace(self.picked(kept), unscored=unscored, series=self.series)
+
+    def picked(self, kept: Sequence[int]) -> Evaluation:
+        """Keep some of the scores, and drop the summaries that their episodes can't give."""
+        episodes = [self.episodes[i] for i in kept if i < len(self.episodes)]
+        whole = episodes if len(episodes) == len(kept) else []
+        cut = [turn.get("truncated") for episode in whole for turn in episode["turns"]]
         return Evaluation(
             [self.scores[i] for i in kept],
             self.problems,
             self.score_name,
+            truncated=None if not cut or None in cut else fmean(cut),
             successes=[self.successes[i] for i in kept if self.successes],
-            unscored=[place for place in range(max(places)) if place not in places],
-            series=self.series,
-            episodes=[self.episodes[i] for i in kept if i < len(self.episodes)],
+            rewards=means([episode.get("rewards", {}) for episode in whole]),
+            episodes=episodes,
             aids=self.aids,
         )
 
@@ -116,6 +124,14 @@ class Evaluation:
         if best := self.best_of:
             text += f"; best of {best.n}: {with_interval(best.interval)}"
         return text
+
+
+def means(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float]:
+    """Return each name's mean over the rows in which it has a value."""
+    known: dict[str, list[float]] = {name: [] for row in rows for name in row}
+    for name, values in known.items():
+        values += [value for row in rows if (value := row.get(name)) is not None]
+    return {name: fmean(values) for name, values in known.items() if values}
 
 
 def side_by_side(results: Mapping[str, Evaluation]) -> dict[str, Evaluation]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kit.evaluation.intervals import Interval
 
@@ -20,6 +20,15 @@ def printable(text: str) -> str:
 def with_interval(figures: Interval) -> str:
     ends = "" if figures["low"] is None else f" [{figures['low']:+.3f}, {figures['high']:+.3f}]"
     return f"{figures['mean']:+.3f}{ends}"
+
+
+def paid(scores: Mapping[str, float | None] | None) -> str:
+    """Say what each reward gave a reply, before its weight."""
+    each = (
+        f"{name} {'none' if x is None else f'{float(x):z.3g}'}"
+        for name, x in (scores or {}).items()
+    )
+    return f"Rewards: {', '.join(each)}" if scores else ""
 
 
 def aligned(table: Table) -> list[str]:

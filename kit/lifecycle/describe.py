@@ -61,6 +61,7 @@ def describe(policy: LoraPolicy, task: Task, saved: RunRecord) -> dict[str, Any]
             example_turns=list(questions_of(task).example_turns),
             max_new_tokens=task.max_new_tokens,
             columns=_columns(task),
+            labels=list(questions_of(task).answer_labels) * (task.demonstrates == "labels"),
             tools=list(task.toolbox.functions) if isinstance(task, ToolTask) else [],
         ),
         "environment": Environment(

@@ -54,12 +54,6 @@ class Player:
             reply = self.policy.sample([query], 1, sampling)[0][0] if self.policy else Reply(typed)
             return replace(self, turns=(*self.turns, take_turn(env, query, reply)))
 
-    def played_out(self, sampling: Sampling) -> Player:
-        player = self
-        while not player.done:
-            player = player.after_turn(sampling)
-        return player
-
     def menu(self) -> Mapping[str, Sequence[str]]:
         with started(self.task, self.state) as env:
             return self.task.reply_menu(env)

@@ -11,7 +11,7 @@ from typing import Any
 
 import ipywidgets
 
-from kit.display import in_notebook, publish
+from kit.display import in_notebook, publish, stopping_quietly
 from kit.notebook.html import render
 from kit.notebook.players import Player, opponents
 from kit.progress import Bar
@@ -54,8 +54,14 @@ def playground(
         return
     problem = own[0] if own else task.problem("test", 0, 0)
     players = [Player(name, task, problem, each) for name, each in policies.items()]
-    ends = [player.played_out(sampling) for player in Bar(players, desc="Playing", delay=1)]
-    publish(_cards([Player("The start", task, problem), *ends]))
+    players.insert(0, Player("The start", task, problem))
+    output = publish(_cards(players), display_id=True)
+    with stopping_quietly("Stopped."), Bar(desc="Playing", total=len(policies)) as bar:
+        for place in range(1, len(players)):
+            while not players[place].done:
+                players[place] = players[place].after_turn(sampling)
+                output.update(_cards(players), raw=True)
+            bar.update()
 
 
 def _cards(players: Sequence[Player]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from kit.evaluation.text import paid
 from kit.notebook.html import render, show
 from kit.rollout import State, messages_of, picture_of, shown_text, started
 from kit.runs.folder import existing
@@ -58,4 +59,5 @@ def replay(run: str | os.PathLike[str], episodes: int = 4) -> None:
         for label, episode in row.items():
             replies = " | ".join(shortened(turn["reply"], 200) for turn in episode["turns"])
             lines.append(f"  {label:<5}{score_name} {float(episode['score']):.3f}  {replies!r}")
-    show(render("replay", rows=rows, score_name=score_name), "\n".join(lines))
+            lines += [f"       {said}" for said in [paid(episode.get("rewards"))] if said]
+    show(render("replay", rows=rows, score_name=score_name, paid=paid), "\n".join(lines))

@@ -54,6 +54,7 @@ class Result:
 class Facts:
     record: RunRecord
     model_on_hub: bool
+    has_local_source: bool  # whether the task was read from a file or a folder
     task: Task | None  # only a built-in task, since a user's own data and code stay private
     scale: Scale
     conclusion: str
@@ -150,6 +151,30 @@ class Facts:
         return "" if answer is None else str(answer)
 
     @property
+    def label_replies(self) -> list[str]:
+        """Each label alone, and in the form that replies were taught to have."""
+        task = self.record.task
+        forms = dict.fromkeys(["{answer}", *filter(None, task.reply or ())])
+        return [form.replace("{answer}", label) for form in forms for label in task.labels]
+
+    @property
+    def to_bring(self) -> str:
+        """Say which of the author's files the recipe reads, as a Space doesn't hold it."""
+        task, source = self.record.task, self.record.task.source
+        if not (source and self.has_local_source):
+            return ""
+        said = f"The author's {source.source} isn't published, so put your own beside the code."
+        if ".py" in source.source or not (columns := task.columns):
+            return said
+        if task.pictures and not PurePath(source.source).suffix:
+            return f"{said} It is a folder, with a folder of pictures in it for each label."
+        names = [*columns.get("prompt", ()), columns.get("system"), columns.get("answer")]
+        names += columns.get("pictures", ())
+        listed = ", ".join(dict.fromkeys(f"“{name}”" for name in names if name))
+        rows = f" The run trained on {task.rows:,} rows." * bool(task.rows)
+        return f"{said} It is a table that needs the columns {listed}.{rows}"
+
+    @property
     def loading(self) -> dict[str, Any]:
         """The options that the model was loaded with."""
         backend = self.record.environment.model_dump(include={"backend"}, exclude_defaults=True)
@@ -209,6 +234,9 @@ def facts_of(run: Run) -> Facts:
     return Facts(
         record=record,
         model_on_hub=_is_hub_name(run.record.model.name),
+        has_local_source=_is_local(run.record.task.source.source)
+        if run.record.task.source
+        else False,
         task=reload_task(source.model_dump()) if source and is_built_in else None,
         scale=scale,
         conclusion=conclusion(scale, policies),
@@ -263,9 +291,13 @@ def _task_name(source: str) -> str:
     """Drop a file's folders and an address's login and query, and keep a Hub dataset's name."""
     if "://" in source:
         return str(redact(source.partition("?")[0], "")).replace("://@", "://")
+    return PurePath(source).name if _is_local(source) else source
+
+
+def _is_local(source: str) -> bool:
     is_file = source.startswith(("/", "~", ".")) or PurePath(source).suffix[1:].isalpha()
-    is_local = is_file or ".py:" in source or os.path.isdir(source)
-    return PurePath(source).name if is_local else source
+    is_own = is_file or ".py:" in source or os.path.isdir(source)
+    return is_own and "://" not in source and source not in BUILT_IN
 
 
 def _flat(value: Any) -> Any:

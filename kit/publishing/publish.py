@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kit.display import waiting
+from kit.display import how_to_turn_on, waiting
 from kit.hub.auth import check_name
 from kit.publishing import targets
 from kit.publishing.documents import update_blog, update_readme
@@ -81,7 +81,8 @@ def publish(
     facts = whole = facts_of(run)
     if whole.shows_own_rows and not rows:
         facts = replace(whole, episodes={})
-        print("Your rows are left out. To show some held-out ones, pass rows=True (--rows).")
+        how = how_to_turn_on("rows", "SHOW_MY_ROWS", "SHOW_MY_PICTURES")
+        print(f"Your rows are left out. To show some held-out ones, {how}.")
     if not (facts.steps or facts.results):
         raise KitError(f"{run.path} has no GRPO step and no evaluation to show. Train it first.")
     sdk = "gradio" if live else "static"
@@ -96,17 +97,19 @@ def publish(
         asking = None
         if browser:
             asking = browser_part(run, whole, task or _task_of(run), scratch, bool(facts.episodes))
+        app = live_files(run, facts, export(run, facts, scratch, False)[0]) if live else {}
+        weights = [name for name in app if name.startswith(("adapter/", "base/"))]
         with waiting("Building the page", seconds=5):
             files: Files = space_files(
-                run, facts, recipe, blog.body, pictures, public_repo, scratch, browser=asking
+                run, facts, recipe, blog.body, pictures, public_repo, scratch, asking, weights
             )
-        if asking:
-            files, metadata = {**files, **asking.files}, {**metadata, **asking.metadata}
-        if live:
-            files = {**files, **live_files(run, facts, export(run, facts, scratch, False)[0])}
+        files = {**files, **app, **(asking.files if asking else {})}
+        metadata = {**metadata, **(asking.metadata if asking else {})}
         place.build(files, render("space.md"), metadata, blog.fingerprint)
-    if not (live or browser) and {len(e["turns"]) for e in whole.last_episodes} == {1}:
-        print("To let visitors ask the model in their browsers, pass browser=True (--browser).")
+    could_ask = {len(e["turns"]) for e in whole.last_episodes} == {1}
+    if could_ask and not (live or browser or facts.record.task.pictures):
+        how = how_to_turn_on("browser", "IN_BROWSER")
+        print(f"To let visitors ask the model in their browsers, {how}.")
     shown = {"space": True, "live": live, "gguf": FILE in files, "reward_code": reward_code}
     return place.upload(facts, asking.scores if asking else None, **shown)
 
@@ -200,7 +203,10 @@ class _Destination:
 
     def upload(self, facts: Facts, scores: Scores | None, **shown: bool) -> Published:
         """Say what others will see, and then upload the built folder."""
-        print(" ".join(render("visible.txt", facts=facts, repo=self.repo, **shown).split()))
+        how = how_to_turn_on("reward_code", "SHARE_REWARD_CODE")
+        print(
+            " ".join(render("visible.txt", facts=facts, repo=self.repo, how=how, **shown).split())
+        )
         if self.repo is None:
             return Published(self.folder, scores=scores)
         files = {name: self.folder / name for name in (*self.names, MANIFEST)}

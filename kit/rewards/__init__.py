@@ -2,10 +2,11 @@
 
 Functions: accuracy, exact, numeric, mathematical, similarity, repetition.
 Makers: tags(...), regex(...), json_object(...), json_schema(...), sql_result(...),
-overlong(...), Judge(...).
+passes_tests(...), overlong(...), Judge(...).
 """
 
 from kit.rewards.answers import accuracy, exact, mathematical, numeric
+from kit.rewards.code.passing import passes_tests
 from kit.rewards.formats import json_object, regex, tags
 from kit.rewards.judge import Judge
 from kit.rewards.schema import json_schema
@@ -21,6 +22,7 @@ __all__ = [
     "mathematical",
     "numeric",
     "overlong",
+    "passes_tests",
     "regex",
     "repetition",
     "similarity",

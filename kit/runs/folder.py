@@ -11,6 +11,7 @@ from typing import Any, Literal
 from filelock import FileLock, Timeout
 
 from kit.config import Config, configure
+from kit.display import setting_here
 from kit.runs import checkpoints, record, stages
 from kit.runs.drive import on_drive
 from kit.runs.files import read_json, read_rows, saving
@@ -118,9 +119,10 @@ def why_finished(run: Run) -> str:
     if not (steps and stages.result_is_current(run.path)):
         return ""
     if stages.is_finished(run.path, run.config.steps):
-        return f"GRPO has taken its {steps} steps. Raise `steps` to go on"
+        return f"GRPO has taken its {steps} steps. Raise {setting_here('steps')} to go on"
     if reason := reason_to_stop(run.config, run.record.plan, run.metrics()):
-        fix = "Raise `minutes`" if "budget" in reason else "Give `steps`"
+        verb, name = ("Raise", "minutes") if "budget" in reason else ("Give", "steps")
+        fix = f"{verb} {setting_here(name)}"
         return f"GRPO stopped after step {steps}, as {reason}. {fix} to go on"
     return ""
 
@@ -143,3 +145,16 @@ def locked(run: Run) -> Iterator[None]:
         yield
     finally:
         run._lock.release()
+
+
+def labels_of(runs: Sequence[object]) -> list[str]:
+    """Name each run by as little of its path as tells it from the others."""
+    paths = [
+        Path(run).resolve().parts if isinstance(run, str | os.PathLike) else ("run",)
+        for run in runs
+    ]
+    for depth in (1, 2, 3):
+        labels = ["/".join(parts[-depth:]) for parts in paths]
+        if len(set(labels)) == len(labels):
+            return labels
+    return [f"{parts[-1]} {number}" for number, parts in enumerate(paths, 1)]

@@ -60,6 +60,7 @@ class TaskRecord(_Part):
     example_turns: list[dict[str, Any]] = []
     max_new_tokens: int = 0
     columns: dict[str, Any] = {}  # for a table, the fields of the ColumnMap that it was read with
+    labels: list[str] = []  # every answer, if the task is to choose one of them
     tools: list[str] = []  # the names of the functions that the model could call
 
 

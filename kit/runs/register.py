@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.config import FREE_TO_CHANGE, configure
+from kit.display import setting_here
 from kit.runs import changes, checkpoints, record, stages
 from kit.runs.files import read_json, read_rows, saving, write_bytes, write_json
 from kit.runs.folder import Run, why_finished
@@ -63,7 +64,8 @@ def register(run: Run, teaches_more: bool = False, **parts: Any) -> None:
     elif changed and _is_over(run, done):
         print(
             f"The run has taken its {done} steps, so it stays as it was trained, without these "
-            f'changes: {"; ".join(changed)}. Raise `steps`, or set on_change to "restart".'
+            f"changes: {'; '.join(changed)}. Raise {setting_here('steps')}, or set "
+            f'{setting_here("on_change").replace("`", "")} to "restart".'
         )
         free = {name: getattr(run.config, name) for name in FREE_TO_CHANGE}
         run.config = configure(saved.config, **free)

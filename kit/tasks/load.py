@@ -29,6 +29,7 @@ BUILT_IN = {
     "guess": "kit.tasks.guess:GuessTask",
     "lookup": "kit.tasks.lookup:LookupTask",
     "sql": "kit.tasks.sql:SqlTask",
+    "exercises": "kit.tasks.exercises:ExercisesTask",
     "bins": "kit.tasks.bins:BinsTask",
 }
 PREFIXED = {

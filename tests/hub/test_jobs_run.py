@@ -88,7 +88,7 @@ def test_run_all_is_a_dry_run_that_needs_no_token(hub, run_notebook, tmp_path):
     hub.sign_out()
     said = printed(run_notebook(NOTEBOOK, tmp_path))
     assert "At most:  $" in said
-    assert "This was a dry run" in said
+    assert "This was a dry run" in said and "tick SPEND_MONEY" in said
     assert not hub.requests
 
 

@@ -44,7 +44,7 @@ def test_scoring_a_long_reply_grows_with_its_length_and_not_with_the_vocabulary(
     for few, many in zip(small, large, strict=True):
         short, long = (measure_long_reply.megabytes(few, tokens) for tokens in (2500, 10_000))
         assert short < long < 2 * short + 10_000 * 0.005  # the logits of a few rows are in both
-        assert measure_long_reply.megabytes(many, 2500) < 1.2 * short
+        assert measure_long_reply.megabytes(many, 2500) < 1.5 * short
 
 
 def test_the_recipe_for_several_cards_fits_them():

@@ -95,6 +95,12 @@ def test_with_no_yardstick_the_means_stand_beside_the_range_of_scores(scored, ba
     assert "from −3.000 to 3.000" in text and "scored 1.000 to 5.000" in text and "%" not in text
 
 
+@pytest.mark.parametrize("low", [{"base": [-0.2] * 8}, {"base": [0] * 8, "random": [-0.2] * 8}])
+def test_a_negative_score_is_drawn_to_the_left_of_zero(scored, low):
+    markup = first_screen(scored("gain", grpo=[0.8] * 8, **low), {})
+    assert 'class="negative" style="left:0%;right:80.0%"' in markup and "left:20.0%" in markup
+
+
 def test_an_aided_result_says_so(scored):
     facts = scored(aids=["It had a hint."], base=[0, 0], grpo=[1, 0])
     for text in (words(facts), facts.headline):

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import sys
 from contextlib import contextmanager, redirect_stdout
@@ -13,6 +14,7 @@ import httpx
 import pytest
 from gguf import GGUFReader
 from huggingface_hub import ModelCard
+from playwright.sync_api import expect
 
 import kit
 from kit import api, cli
@@ -179,6 +181,48 @@ def test_a_visitor_gets_the_kits_answers(browser, space, trained):
         assert [ask_example(page) for _ in replies] == replies
         assert len(set(replies)) > 1 and not overflows(page)
         assert fetched and all("https://127.0.0.1:" in url for url in fetched)
+
+
+def test_a_tables_page_hands_over_the_model_and_explains_itself(browser, space):
+    with visit(browser, space, viewport=PHONE) as page:
+        assert page.locator(".labels li").all_inner_texts() == ["<i>title", "image"]
+        assert page.locator("[data-stage=base] .flag").inner_text() == "Not one of the labels."
+        assert page.locator("[data-stage=grpo] .flag").is_hidden()
+        assert page.locator("#curves img").first.get_attribute("alt").startswith("Loss")
+        use, again = (page.locator(f"#{name}").inner_text() for name in ("use", "reproduce"))
+        assert "llama-cli --model model.gguf" in use and "About {Subject}: {Body}" in use
+        assert (space / page.locator("#use a").get_attribute("href")).is_file()
+        assert "tickets.csv isn't published" in again and "“Subject”, “Body”, “Team”" in again
+        first = page.locator(".hero").inner_text()
+        for term in ("warm start", "GRPO", "exploration rule"):
+            assert term in page.locator(".hero dfn").all_inner_texts()
+            assert first.partition(term)[2].startswith((" is training on", " keeps it"))
+
+
+def test_the_question_box_follows_a_visitors_clicks(browser, space, trained):
+    with visit(browser, space) as page:
+        load(page)
+        assert ask_example(page)
+        page.get_by_role("button", name="Fill in an example").click()
+        assert page.locator("#ask-answer").text_content() == ""
+        page.locator("#ask-send").dblclick()
+        expect(page.locator("#ask-answer")).to_have_text(replies_of(trained)[1])
+        expect(page.locator("#ask-send")).to_have_text("Ask")
+        assert page.locator("#ask-status").inner_text() == ""
+
+        page.locator("#ask textarea").last.fill("move left " * 600)
+        page.evaluate("for (const _ of [1, 2]) document.querySelector('#ask-send').click()")
+        expect(page.locator("#ask-status")).to_have_text("Stopped.")
+        assert page.locator("#ask-answer").text_content() == ""
+
+
+def test_a_reply_that_is_no_label_is_flagged(browser, space, tmp_path):
+    page_file = shutil.copytree(space, tmp_path / "space") / "index.html"
+    page_file.write_text(re.sub(r'"labels": \[.*?\]', '"labels": ["x"]', page_file.read_text()))
+    with visit(browser, page_file.parent) as page:
+        load(page)
+        ask_example(page)
+        assert "not one of the labels" in page.locator("#ask-status").inner_text()
 
 
 def test_a_browser_with_older_webassembly_gets_the_other_build(browser, space, trained):

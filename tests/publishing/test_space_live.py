@@ -83,11 +83,15 @@ def app(run, tmp_path):
             process.kill()
 
 
-def test_the_app_plays_as_the_trained_policy_did_and_takes_a_visitors_page(browser, app):
+def test_the_app_plays_as_the_trained_policy_did_and_takes_a_visitors_page(
+    browser, app, tmp_path, monkeypatch
+):
     url, episode = app
     page = browser.new_page(viewport=PHONE)
     page.route(lambda address: not address.startswith(url), lambda route: route.abort())
     page.goto(url)
+    page.get_by_role("link", name="Try it yourself").click()
+    assert page.url.endswith("#ask") and page.evaluate("document.activeElement.id") == "ask"
     page.get_by_label("Held-out problem").fill("2")
     page.get_by_role("button", name="Run the model").click()
     expect(page.locator(".outcome")).to_be_visible()
@@ -119,8 +123,14 @@ def test_the_app_plays_as_the_trained_policy_did_and_takes_a_visitors_page(brows
     report = page.frame_locator("iframe.report")
     expect(report.locator("[data-stage=grpo] img")).to_be_visible()
     expect(report.locator(".hero")).to_be_hidden()
-    link = report.locator("a[download]").first.evaluate("link => link.href")
+    link = report.locator("#reproduce a[download]").first.evaluate("link => link.href")
     assert json.loads(page.request.get(link).body())["cells"]
+    for link in report.locator("#use a").all():
+        (saved := tmp_path / "mine" / link.inner_text()).parent.mkdir(parents=True, exist_ok=True)
+        saved.write_bytes(page.request.get(link.evaluate("link => link.href")).body())
+    monkeypatch.chdir(tmp_path / "mine")
+    exec(report.locator("#use pre").text_content(), names := {})
+    assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
     page.close()
 
 

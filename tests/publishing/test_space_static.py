@@ -153,6 +153,17 @@ def test_the_first_screen_of_a_phone_has_the_sentence_and_both_posters(visit, ru
     assert page.locator(".hero img").last.bounding_box()["width"] > 0.8 * PHONE["width"]
 
 
+def test_a_tap_after_enlarging_a_poster_moves_the_focus_and_the_address(browser, published):  # noqa: F811
+    with browser.new_page(viewport=PHONE, has_touch=True) as page:
+        page.goto((published.folder / "index.html").as_uri())
+        page.locator(".hero img").first.tap()
+        page.get_by_role("link", name="Reproduce it").tap()
+        assert page.url.endswith("#reproduce")
+        assert page.evaluate("document.activeElement.id") == "reproduce"
+        assert "weights aren't included" in page.locator("#use").inner_text()
+        assert "isn't published" not in page.locator("#reproduce").inner_text()
+
+
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_the_page_follows_the_visitors_theme(visit, published, scheme):
     page = visit(published.folder)

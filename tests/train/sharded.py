@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import kit
-from kit import ranks
+from kit import api, ranks
 
 SETTINGS = {"schedule": "smoke", "warm_start_steps": 2, "warm_start_batch": 2, "steps": 2}
 SETTINGS |= {"groups": 4, "group_size": 4, "learning_rate": 1e-2, "warmup_steps": 0, "beta": 0.1}
@@ -18,6 +18,8 @@ SETTINGS |= {"max_new_tokens": 4, "exploration": "off", "trl": {"adam_epsilon": 
 def lopsided(completions, trainer_state=None):
     """Every second group ties. Of two processes, the second has just those."""
     size = SETTINGS["group_size"]
+    if not (trainer_state and trainer_state.max_steps):  # it is being evaluated
+        return [float(len(str(completion))) for completion in completions]
     places = (i // size * ranks.count() + ranks.index() for i in range(len(completions)))
     pairs = zip(completions, places, strict=True)
     return [0.0 if place % 2 else float(len(str(completion))) for completion, place in pairs]
@@ -26,7 +28,7 @@ def lopsided(completions, trainer_state=None):
 def fatal(completions, trainer_state=None):
     if ranks.index() == 1 and trainer_state and trainer_state.global_step == 3:
         os.kill(os.getpid(), signal.SIGKILL)
-    return lopsided(completions)
+    return lopsided(completions, trainer_state)
 
 
 def share_held(model):
@@ -41,7 +43,7 @@ def train(name, models, out, reward=lopsided, task="lookup", teachers=(), **sett
     run = kit.Run(out / name, batch_tokens=(40, 4096)[ranks.index()], **SETTINGS | settings)
     model = str(models / name if (models / name).exists() else models / "fast")
     loading = {"model": model, "backend": "transformers", "lora_rank": 4, "shard": True}
-    return kit.train(kit.load_task(task), run, rewards=[reward], teachers=teachers, **loading)
+    return api.train(kit.load_task(task), run, rewards=[reward], teachers=teachers, **loading)
 
 
 def compared(models, out):

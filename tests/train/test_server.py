@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import kit
+from kit import api
 from kit.model import adapter
 from kit.model.sampler import Recording, Sampler
 from kit.model.server import client, command, sampler
@@ -56,7 +57,7 @@ def letters(completion):
 def train(model, server, folder, task="lookup", **settings):
     run = kit.Run(folder, **SETTINGS | settings)
     loading = {"backend": "transformers", "lora_rank": 4, "server": server and server.url}
-    return kit.train(kit.load_task(task), run, rewards=[letters], model=str(model), **loading), run
+    return api.train(kit.load_task(task), run, rewards=[letters], model=str(model), **loading), run
 
 
 def asked(server, path):
@@ -253,16 +254,13 @@ def test_a_server_that_dies_loses_no_step_and_its_key_is_nowhere(
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     monkeypatch.setattr(sampler, "PATIENCE", 0.5)
 
-    def die():
-        threading.Timer(0.1, server.stop).start()
+    def echo(path, body):
         raise Refusal(500, f"The request with Bearer {KEY} failed")
 
-    at_request(server, 26, die)
-    complete = server.before
-    server.before = lambda path, body: (
-        complete(path, body),
-        path == "/v1/models" and time.sleep(0.1),
-    )
+    policy, server.before = load(tiny_model, server), echo
+    with pytest.raises(KitError, match=r"Bearer \[token removed\] failed"):
+        policy("Hello")
+    at_request(server, 26, server.stop)
     with pytest.raises(KitError, match="keeps its finished steps") as caught:
         train(tiny_model, server, tmp_path / "run")
     before = kit.Run(tmp_path / "run").metrics()
@@ -272,7 +270,6 @@ def test_a_server_that_dies_loses_no_step_and_its_key_is_nowhere(
     assert after[:3] == before and len(after) == 4
     said = "".join(capsys.readouterr()) + str(caught.value)
     files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    assert "[token removed]" in said
     assert not any(KEY.encode() in data for data in [said.encode(), *files])
 
 

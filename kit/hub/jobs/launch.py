@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import JobInfo
 
 from kit.config import configure
+from kit.display import how_to_turn_on, setting_here
 from kit.hub.auth import Account, sign_in
 from kit.hub.errors import explained, warn, with_retries
 from kit.hub.jobs import archive
@@ -50,7 +51,8 @@ def plan_and_launch(
     planned = plan(task, repo, api, **options)
     print(planned, flush=True)
     if account is None or not yes:
-        print("This was a dry run: nothing was uploaded or spent. Launch with yes=True (--yes).")
+        how = how_to_turn_on("yes", "SPEND_MONEY")
+        print(f"This was a dry run: nothing was uploaded or spent. To launch, {how}.")
         return planned, None
     _submit(account, planned)
     return planned, Job(repo)
@@ -104,7 +106,8 @@ def _is_repeat(last: JobInfo, planned: Plan, has_run: bool) -> bool:
         print(f"This job is already running, so no other was launched: {last.url}")
         return True
     if same and has_run and last.status.stage == "COMPLETED":
-        print("This job has already finished, so no other was launched. Raise `steps` to go on.")
+        steps = setting_here("steps")
+        print(f"This job has already finished, so no other was launched. Raise {steps} to go on.")
         return True
     return False
 

@@ -5,18 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from kit.pictures import without_pictures
-from kit.publishing.export.form import QUESTION
 from kit.publishing.export.quantized import Conversion, Scores
 from kit.publishing.export.weights import Check
 from kit.publishing.facts import Facts
 from kit.publishing.formatting import render
-from kit.rollout import first_prompt, text_of
-from kit.secrets import redact
+from kit.rollout import first_prompt
 from kit.types import Message
 
 
-def model_card(facts: Facts, name: str, kind: str, check: Check) -> str:
-    """`name` is what `from_pretrained` is given. Only a built-in task lends the card a prompt."""
+def usage(facts: Facts, name: str, kind: str, base: str | None = None) -> str:
+    """Return Python that asks the model at `name`. Only a built-in task lends it a prompt."""
     messages: list[Message] = [{"role": "user", "content": facts.fixed_question or "Your prompt"}]
     if task := facts.task:
         messages = first_prompt(task, task.problem("test", 0, 0))
@@ -25,15 +23,17 @@ def model_card(facts: Facts, name: str, kind: str, check: Check) -> str:
         ]
     elif system := facts.record.task.system:
         messages.insert(0, {"role": "system", "content": system})
-    return render("card.md", facts=facts, name=name, kind=kind, check=check, messages=messages)
+    values = {"name": name, "kind": kind, "base": base or facts.model, "messages": messages}
+    return render("usage.py", facts=facts, **values).strip()
+
+
+def model_card(facts: Facts, name: str, kind: str, check: Check) -> str:
+    return render("card.md", facts=facts, kind=kind, check=check, usage=usage(facts, name, kind))
 
 
 def gguf_card(facts: Facts, check: Check, conversion: Conversion, scores: Scores | None) -> str:
     """The card shows the task's prompt template, since the file applies only the chat template."""
-    form, prompt = conversion.form, ""
-    if form and form.labels != [QUESTION]:
-        filled = form.filled([f"{{{label}}}" for label in form.labels])
-        prompt = redact(text_of([m for m in filled if m["content"] != conversion.system]))
+    prompt = conversion.form.wording(conversion.system) if conversion.form else ""
     shown = {"system": conversion.system, "quantization": conversion.quantization}
     return render(
         "card.md", facts=facts, kind="gguf", check=check, scores=scores, prompt=prompt, **shown

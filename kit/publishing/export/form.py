@@ -10,6 +10,7 @@ from typing import Any
 from kit.messages import with_system
 from kit.rollout import first_prompt, text_of
 from kit.runs.record import TaskRecord
+from kit.secrets import redact
 from kit.tasks.data.records import ColumnMap, build_record
 from kit.types import Message, Task
 
@@ -31,6 +32,12 @@ class Form:
             {**message, "content": _BLANK.sub(lambda b: values[int(b[1])], message["content"])}
             for message in self.messages
         ]
+
+    def wording(self, system: str) -> str:
+        """Return what a user must type, with a name in braces for each blank, if it isn't plain."""
+        filled = self.filled([f"{{{label}}}" for label in self.labels])
+        text = text_of([message for message in filled if message["content"] != system])
+        return "" if self.labels == [QUESTION] else str(redact(text))
 
     def prompt_of(self, episode: Mapping[str, Any]) -> list[Message] | None:
         """Return the messages of a saved episode, or None if the form can't have made them."""

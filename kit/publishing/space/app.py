@@ -7,6 +7,7 @@ import html
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,6 +24,7 @@ from kit.model.small_files import model_class
 from kit.model.vision import Vision, plain
 from kit.pictures import Picture, placed
 from kit.publishing.formatting import render
+from kit.publishing.space.labels import flag
 from kit.publishing.space.steps import remarks, scorecards
 from kit.tasks.load import reload_task
 from kit.tasks.questions import QuestionTask
@@ -32,6 +34,10 @@ Play = Callable[[Task, Problem], Episode]
 
 _MOST_CHARACTERS = 20_000
 STYLE = render("app.css")
+_FOLLOW_LINKS = """element.addEventListener("click", (event) => {
+  const link = event.target.closest("nav a");
+  if (link) document.querySelector(link.getAttribute("href")).tabIndex = -1;
+});"""
 
 
 @contextmanager
@@ -110,15 +116,17 @@ def theme() -> Any:
 def interface(folder: Path, generator: Generator, play: Play) -> Any:
     settings = generator.settings
     task = reload_task(settings["task"]) if settings["task"] else QuestionTask()
-    gr.set_static_paths([folder / "index.html", folder / "notebooks", *folder.glob("*.whl")])
+    served = [folder / name for name in ("index.html", "notebooks", "adapter", "base")]
+    gr.set_static_paths([*served, *folder.glob("*.whl")])
     with gr.Blocks(title=settings["title"], analytics_enabled=False) as demo:
-        gr.HTML(settings["first_screen"], apply_default_css=False)
+        gr.HTML(settings["first_screen"], apply_default_css=False, js_on_load=_FOLLOW_LINKS)
         with gr.Tabs(elem_id="ask"):
             with gr.Tab("Try it"):
                 if isinstance(task, QuestionTask):
                     _ask(task, settings, play)
                 else:
                     _watch(task, min(settings["levels"] or task.levels, task.levels), play)
+                gr.HTML("<p>To run it yourself, see “Use the model” under Results.</p>")
             with gr.Tab("Results"):
                 page = f"gradio_api/file={quote((folder / 'index.html').as_posix())}?embedded"
                 gr.HTML(f'<iframe class="report" title="Results" src="{page}"></iframe>')
@@ -136,13 +144,18 @@ def _ask(task: QuestionTask, settings: dict[str, Any], play: Play) -> None:
         whole = placed(with_system(prompt, ""), [Picture.of(image)]) if image else prompt
         return play(asked, Problem("own", 0, 0, {"prompt": whole})).turns[0].reply.text
 
+    if labels := settings["labels"]:
+        gr.HTML(f"<p>Its labels: {html.escape(', '.join(sorted(labels)))}.</p>")
     system = gr.Textbox(settings["system"], label="System prompt")
     prompt = gr.Textbox(settings["example"], label="Prompt", lines=4)
     sees = settings["image_size"]
     image = [gr.Image(type="pil", image_mode=None, label="Picture", height=240)] if sees else []
     button = gr.Button("Run the model", variant="primary")
     reply = gr.Textbox(label="Reply", lines=4, interactive=False)
-    button.click(answer, [system, prompt, *image], reply, api_name="answer")
+    answered = button.click(answer, [system, prompt, *image], reply, api_name="answer")
+    if labels:
+        flagged = partial(flag, labels=settings["label_replies"])
+        answered.success(flagged, reply, gr.HTML(), api_visibility="private")
 
 
 def _watch(task: Task, levels: int, play: Play) -> None:

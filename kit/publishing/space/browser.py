@@ -37,6 +37,7 @@ class Browser:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)  # for ask.js
     labels: Sequence[str] = ()
+    wording: str = ""
     megabytes: int = 0
     scores: Scores | None = None
 
@@ -75,6 +76,7 @@ def browser_part(
         "examples": [
             values for prompt in shown if examples and (values := values_in(prompt, text))
         ],
+        "labels": facts.label_replies,
         "maxNewTokens": facts.max_new_tokens,
         "context": min(conversion.context, max(_PROMPT_TOKENS, 2 * longest) + facts.max_new_tokens),
     }
@@ -84,6 +86,7 @@ def browser_part(
         metadata={"custom_headers": _HEADERS},
         settings=redact(settings),
         labels=form.labels,
+        wording=form.wording(conversion.system),
         megabytes=math.ceil((sizes[FILE] + sizes["wllama/main.wasm"]) / 1e6),
         scores=conversion.scores(),
     )

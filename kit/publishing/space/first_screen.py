@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
@@ -9,8 +10,14 @@ from typing import Any
 
 from kit.publishing.facts import STAGES, Facts, score_of
 from kit.publishing.formatting import axis, render
+from kit.publishing.space.labels import flag
 from kit.publishing.space.replay import reply_of, saved_scorecards
 from kit.types import Scorecard
+
+_PLAIN = {
+    "sft": "After examples",
+    "grpo": "After rewards",
+}  # these come before any term is explained
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Attempt:
     score: float
     start: Scorecard | None
     end: Scorecard | None
+    flag: str
 
     @property
     def replies(self) -> str:
@@ -39,15 +47,19 @@ class Example:
 def first_screen(facts: Facts, links: Mapping[str, str]) -> str:
     """Return HTML that carries its own style. `links` has the buttons' labels, by element id."""
     bars = [*facts.stages, *facts.baselines]
-    # A baseline that does great harm would leave no room for the other bars, so it is cut off.
     ends = [facts.scale.full or 0, *(max(bar.mean, 0) for bar in bars)]
+    ends += [stage.mean for stage in facts.stages]
+    # A baseline that does great harm would leave no room for the other bars, so it is cut short.
+    lowest = -max(map(abs, ends)) / 2 or -math.inf
+    ends += [max(bar.mean, lowest) for bar in facts.baselines]
     return render(
         "first_screen.html",
         facts=facts,
         stages=STAGES,
+        plain=_PLAIN,
         example=example_of(facts),
         bars=bars,
-        place=axis([*ends, *(stage.mean for stage in facts.stages)]),
+        place=axis(ends),
         links=links,
     )
 
@@ -71,6 +83,8 @@ def example_of(facts: Facts) -> Example | None:
     for name in dict.fromkeys([names[0], names[-1]]):
         episode = facts.episodes[name][index]
         cards = saved_scorecards(facts, episode)
-        label = "After training" if name == "grpo" else STAGES[name]
-        attempts.append(Attempt(label, episode, score_of(episode), cards[0], cards[-1]))
+        label = STAGES[name] if name == "base" else "After training"
+        label = _PLAIN[name] if name == "sft" != names[-1] else label
+        flagged = flag(episode["turns"][-1]["reply"], facts.label_replies)
+        attempts.append(Attempt(label, episode, score_of(episode), cards[0], cards[-1], flagged))
     return Example(attempts, improved)

@@ -42,6 +42,8 @@ def live_files(run: Run, facts: Facts, adapter: Files) -> Files:
         "thinking": facts.record.model.thinking,
         "image_size": facts.record.model.image_size * facts.record.task.pictures,
         "example": facts.fixed_question or next(map(facts.question, facts.last_episodes), ""),
+        "labels": facts.record.task.labels,
+        "label_replies": facts.label_replies,
         "max_new_tokens": facts.max_new_tokens,
     }
     # ZeroGPU chooses torch, and Gradio chooses huggingface_hub.

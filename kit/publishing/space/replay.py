@@ -9,6 +9,7 @@ from typing import Any
 
 from kit.evaluation.scale import number
 from kit.publishing.facts import Facts, score_of
+from kit.publishing.space.labels import flag
 from kit.publishing.space.steps import remarks, scorecards
 from kit.templating import data_address, shortened
 from kit.types import Scorecard
@@ -40,6 +41,7 @@ def replay_of(facts: Facts) -> dict[str, Any] | None:
                     "result": facts.scale.mark(score_of(episode)),
                     "steps": _steps(facts, episode, pictures),
                     "turns": [_turn(saved) for saved in episode["turns"]],
+                    "flag": flag(episode["turns"][-1]["reply"], facts.label_replies),
                 }
                 for stage, episode in zip(facts.episodes, row, strict=True)
             },

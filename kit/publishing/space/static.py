@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kit import plots
 from kit.diagnosis.history import history
 from kit.hub import bundle
+from kit.publishing.export.card import usage
 from kit.publishing.facts import STAGES, Facts
 from kit.publishing.formatting import axis, render
 from kit.publishing.notebooks import colab_link, standalone
@@ -33,10 +34,12 @@ def space_files(
     public_repo: str | None,
     scratch: Path,
     browser: Browser | None = None,
+    weights: Sequence[str] = (),
 ) -> dict[str, bytes]:
     """Return the Space's files. Colab can open only the notebooks of a public repo.
 
-    With a `browser`, the page has a box in which a visitor asks the model.
+    With a `browser`, the page has a box in which a visitor asks the model. `weights` names the
+    files of a live Space's model.
     """
     wheel = bundle.wheel(scratch)
     examples = standalone(scratch, wheel)
@@ -49,9 +52,14 @@ def space_files(
     curves = plots.panel_pictures(log) if log else {}
     if log and curves:
         files[CURVES] = plots.png(plots.figure({"run": log}))
+    taught = [row for row in run.metrics() if row.get("stage") == "sft"]
+    if is_taught := bool(taught) and facts.record.config.demonstrations == "expert":
+        curves = plots.panel_pictures(history(taught)) | curves
     script = (_TEMPLATES / "space.js").read_text("utf-8")
     links = {"ask": "Ask the model"} if browser else {}
     links |= {"replay": "Watch it work"} if facts.episodes else {}
+    is_held = bool(browser and browser.files)
+    links |= {"use": "Use the model"} if weights or is_held else {}
     page = render(
         "space.html",
         browser=browser,
@@ -62,6 +70,9 @@ def space_files(
         axis=axis,
         replay=replay_of(facts),
         curves=curves,
+        has_warm_start_curve=is_taught,
+        weights="gguf" if is_held else weights,
+        usage=usage(facts, "adapter", "model", base=None if facts.model_on_hub else "base"),
         notebooks=[(name, colab_link(home, name)) for name in notebooks],
         wheel=wheel.name,
         blog=write_up_html(blog, files),

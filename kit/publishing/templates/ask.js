@@ -66,7 +66,8 @@
       failure = "The model couldn't start. It may be too large for this device, or the browser too old.";
       say("Starting the model.");
       progress.removeAttribute("value");
-      await wllama.loadModel([weights], { n_ctx: settings.context, n_parallel: 1, n_gpu_layers: 0 });
+      // A question is read a batch at a time, and can be stopped only between two batches.
+      await wllama.loadModel([weights], { n_ctx: settings.context, n_batch: 32, n_parallel: 1, n_gpu_layers: 0 });
       if (!wllama.getLoadedContextInfo().success) {
         await wllama.exit();
         throw new Error("llama.cpp refused the file");
@@ -81,6 +82,11 @@
       form.hidden = true;
     }
     progress.hidden = true;
+  }
+
+  function isNoLabel(reply) {
+    const plain = (text) => text.normalize("NFKC").toLowerCase().replace(/^["'`*\s]+|["'`*.!\s]+$/g, "").replace(/\s+/g, " ");
+    return settings.labels.length > 0 && !settings.labels.map(plain).includes(plain(reply));
   }
 
   async function ask() {
@@ -101,11 +107,16 @@
         abortSignal: answering.signal,
         stream: true,
         onData({ choices: [choice] }) {
+          if (answering.signal.aborted) return;
           answer.textContent = reply += choice?.text ?? "";
           ending ??= choice?.finish_reason;
         },
       });
-      say(ending === "length" ? "The reply was cut off at its length limit." : reply.trim() ? "" : "The reply was empty.");
+      answering.signal.throwIfAborted();
+      if (ending === "length") say("The reply was cut off at its length limit.");
+      else if (!reply.trim()) say("The reply was empty.");
+      else if (isNoLabel(reply)) say("That is not one of the labels.", true);
+      else say("");
     } catch (error) {
       if (answering.signal.aborted) say("Stopped.");
       else if (/context size/.test(error.message)) say("That is too long for this model. Shorten it.", true);
@@ -120,10 +131,16 @@
   load.addEventListener("click", start);
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (answering) answering.abort();
-    else ask();
+    if (!answering) return ask();
+    answering.abort();
+    say("Stopping.");
   });
+  // The second half of a double click would undo the first.
+  send.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
   example?.addEventListener("click", () => {
+    answering?.abort();
+    answer.textContent = "";
+    if (model) say("");
     const values = settings.examples[examplesShown++ % settings.examples.length];
     fields.forEach((field, index) => (field.value = values[index]));
   });

@@ -3,11 +3,15 @@
 (() => {
   // The live Space shows the first screen itself, above this page.
   document.querySelector(".hero").hidden = location.search === "?embedded";
-  // In a notebook's preview, following one of these links would load the notebook's own page.
   document.querySelectorAll(".hero nav a").forEach((link) =>
     link.addEventListener("click", (event) => {
+      const section = document.querySelector(link.getAttribute("href"));
+      section.tabIndex = -1;
+      if (location.protocol !== "about:") return;
+      // In a notebook's preview, following the link would load the notebook's own page.
       event.preventDefault();
-      document.querySelector(link.getAttribute("href")).scrollIntoView();
+      section.scrollIntoView();
+      section.focus();
     }),
   );
 
@@ -36,6 +40,7 @@
     fill(".score b", score);
     fill(".score span", step === episode.turns.length ? episode.result : "");
     fill(".critique", critique);
+    fill(".flag", episode.flag);
     fill("pre", episode.turns[Math.max(step - 1, 0)].prompt);
     const rows = episode.turns.map((turn, index) => {
       const row = element("li", "", index === step - 1 ? "now" : index >= step ? "later" : "");

@@ -176,7 +176,7 @@ class DatasetTask(QuestionTask):
             doubts = [doubt for doubt in doubts if "No answers" not in doubt]
         self.rows = rows + given
         self._to_split, self._accuracy = (rows, given, held_out), accuracy
-        notes, dropped = self._split(lambda row: min(self._row_ids[question_id(row)]))
+        notes, dropped = self._split(self.row_of)
         doubts += dropped
         if any(_has_alternatives(row["answer"]) for row in self.rows):
             notes.append(
@@ -212,6 +212,10 @@ class DatasetTask(QuestionTask):
         other = copy.copy(self)
         other._split(wording_id)
         return other
+
+    def row_of(self, record: Mapping[str, Any]) -> str:
+        """Return a hash of a record's row, which no wording of its prompt changes."""
+        return min(self._row_ids[question_id({**record})])
 
     def ids_of(self, record: Record) -> set[str]:
         """Return hashes of a record's question and of its rows. Either finds it after an edit."""
@@ -264,7 +268,28 @@ class DatasetTask(QuestionTask):
             f"{self.name}: {len(self.rows):,} rows; {train:,} to train on, {validation:,} to "
             f"validate and {test:,} held out.",
             f"{self.column_map} Rewards can name: {', '.join(self.rows[0])}.",
+            *self._labels(),
             *self.notes,
+        ]
+
+    def _labels(self) -> list[str]:
+        if self.demonstrates != "labels":
+            return []
+        counts = Counter(cell_text(row["answer"]).strip() for row in self.rows)
+        del counts[""]
+        listed = [f"{shortened(label, 40)} ({count:,})" for label, count in counts.most_common(20)]
+        more = f", and {len(counts) - len(listed)} more" * (len(counts) > len(listed))
+        spellings: dict[str, list[str]] = {}
+        for label, count in counts.most_common():
+            spellings.setdefault(label.casefold(), []).append(f"{label!r} ({count:,})")
+        return [
+            f"Its {len(counts)} labels, with their rows: {', '.join(listed)}{more}.",
+            *(
+                f"{' and '.join(alike)} differ only in case, and are marked as one label. If they "
+                "are one, spell them alike, so that the model is taught one spelling."
+                for alike in spellings.values()
+                if alike[1:]
+            ),
         ]
 
     def _shown(self, count: int) -> list[tuple[str, str]]:

@@ -73,7 +73,9 @@ def test_the_pages_commands_are_the_kits_own():
 
 def test_on_a_machine(models, tmp_path):
     server = Server(commands("vllm serve")[1][1:])
-    (tmp_path / "dapo.py").write_text(script(1, {"http://127.0.0.1:8000": server.url}))
+    (tmp_path / "dapo.py").write_text(
+        script(1, {"http://127.0.0.1:8000": server.url}) + "print(policy)"
+    )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", port]
@@ -97,7 +99,7 @@ def test_as_a_job(hub, models, monkeypatch, capsys):
         api.upload_folder(repo_id=f"tester/{folder.name}", folder_path=folder)
     # A job stops if it lacks the cards that it pays for.
     monkeypatch.setattr(archive, "pack", lambda job, *rest: pack(job | {"gpus": 0}, *rest))
-    exec(script(2, {"Qwen/": "tester/", "hours=24": "hours=24, yes=True"}), names := {})
+    exec(script(2, {"Qwen/": "tester/", "**machine": "yes=True, **machine"}), names := {})
     assert "4 GPUs through Accelerate, of which vLLM has 2" in capsys.readouterr().out
     run = names["job"].watch(every=0.5)
     assert hub.jobs[0].stage == "COMPLETED", hub.jobs[0].log[-6000:]

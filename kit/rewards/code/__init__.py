@@ -1,0 +1,1 @@
+"""The reward that runs a reply's Python code against tests."""
