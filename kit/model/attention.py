@@ -70,7 +70,8 @@ class TreeAttention:
     def __call__(self, layer: int, qkv: Tensor, window: int | None) -> Tensor:
         shape, qkv = self.decoder.shape, qkv.to(self.decoder.dtype)
         q, kv = qkv.split([shape.heads, 2 * shape.kv_heads], dim=1)
-        kv = self.cache[layer] = torch.cat([*self.past[layer : layer + 1], kv.transpose(0, 1)], 1)
+        kv = torch.cat([*self.past[layer : layer + 1], kv.transpose(0, 1)], 1)
+        self.cache.setdefault(layer, kv)  # a recomputed one would keep its layer's activations
         if window not in self.blocks:
             self.blocks[window] = list(self._blocks(window or 2**31))
         # Heads that share keys are folded into the query length, which every kernel supports:

@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
@@ -45,7 +46,7 @@ class _Exchange:
     """The units of every sharded model, which all processes number alike."""
 
     def __init__(self) -> None:
-        self.group = distributed.new_group(backend="gloo", timeout=ranks.LONGEST_WAIT)
+        self.group: Any = distributed.new_group(backend="gloo", timeout=ranks.LONGEST_WAIT)
         self.units: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.numbers, self.whole = count(), _NONE
         ranks.before_meeting.append(self.serve)
@@ -88,7 +89,7 @@ def split(model: Any, on_gpu: bool) -> None:
     """Leave this process with its share of a model that is on the CPU, and move it to its card."""
     adapter.assign(model, ranks.on_first(lambda: adapter.snapshot(model)))
     exchange, device = _exchange(), "cuda" if on_gpu else "cpu"
-    mesh = distributed.init_device_mesh(device, (ranks.count(),))
+    mesh = init_device_mesh(device, (ranks.count(),))
     for unit in _units_of(model):
         frozen, number = unit.frozen(), next(exchange.numbers)
         owners = (m for m in unit.modules() if frozen & {*m.parameters(recurse=False)})
@@ -107,7 +108,7 @@ def _gather_for(module: Any, unit: _Unit, number: int) -> None:
     def bring_for_backward(module: Any, inputs: Any, outputs: Any) -> None:
         for output in tree_leaves(outputs):
             if isinstance(output, Tensor) and output.requires_grad:
-                output.register_hook(bring)  # type: ignore[no-untyped-call]
+                output.register_hook(bring)
 
     module.bring = bring
     module.register_forward_pre_hook(bring)

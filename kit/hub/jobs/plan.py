@@ -177,7 +177,7 @@ def _teacher(given: Any, needed: Dependencies, api: HfApi | None) -> str | dict[
     if (folder / record.FILE).is_file():
         base = Run(folder).record.model.name
     else:
-        base = (read_json(folder / "adapter_config.json") or {}).get("base_model_name_or_path")
+        base = (read_json(folder / "adapter_config.json") or {}).get("base_model_name_or_path", "")
     name = _model_name(base or teacher.source, api)
     source = needed.add_path(folder) if base else name
     return asdict(teacher) | {"source": source} if isinstance(given, Teacher) else source

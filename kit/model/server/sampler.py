@@ -15,6 +15,7 @@ from kit.model.sampler import Recording, Sampler
 from kit.model.server.adapters import Adapters
 from kit.model.server.client import Client, Trouble
 from kit.model.vision import has_pictures
+from kit.progress import Bar
 from kit.types import KitError, Sampling
 
 PATIENCE = 180.0  # seconds for a server to come back, which allows for a restart
@@ -77,7 +78,7 @@ class ServerSampler(Sampler):
                     raise KitError(f"{where} refuses a request, as {trouble}") from None
                 if len(done) > had:
                     had, since = len(done), time.monotonic()
-                    print(f"{where} is in trouble, as {trouble}. Waiting for it.")
+                    Bar.write(f"{where} is in trouble, as {trouble}. Waiting for it.")
                 elif time.monotonic() - since > PATIENCE:
                     raise KitError(
                         f"{where} is still in trouble after {PATIENCE:g} s, as {trouble}. A run "

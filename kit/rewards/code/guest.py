@@ -43,7 +43,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "setitem": lambda value, key, item: value.__setitem__(key, item),
     "contains": lambda value, item: item in value,
     "call": lambda value, /, *arguments, **named: value(*arguments, **named),
-    **{own.__name__: own for own in (iter, next, len, bool, str, repr)},  # type: ignore[attr-defined]
+    **{own.__name__: own for own in (iter, next, len, bool, str, repr)},
 }
 
 
@@ -172,7 +172,7 @@ class Tests:
         request = ["use", method, packed([arguments, named], self._sent)]
         outcome, *parts = json.loads(self.ask(json.dumps(request)))
         if outcome == "raised":
-            raise _exception(*parts, ends_a_loop=method == "next")
+            raise _exception(parts[0], parts[1], ends_a_loop=method == "next")
         result, changed = (unpacked(part, self._handle) for part in parts)
         for before, after in zip(arguments, changed, strict=True):
             if type(before) is type(after) and type(before) in (list, dict, set, deque, bytearray):
@@ -186,8 +186,8 @@ class Tests:
     def _sent(self, value: Any) -> list[Any]:
         if type(value) is self.remote:
             return ["handle", next(n for n, known in self.handles.items() if known is value)]
-        if getattr(builtins, getattr(value, "__name__", ""), None) is value:
-            return ["builtin", value.__name__]
+        if getattr(builtins, name := getattr(value, "__name__", ""), None) is value:
+            return ["builtin", name]
         is_function = isinstance(value, types.FunctionType) and not value.__closure__
         if is_function and self.names.keys().isdisjoint(value.__code__.co_names):
             return ["function", marshal.dumps(value.__code__).hex()]

@@ -18,6 +18,8 @@ from kit.rewards.extract import code_blocks
 from kit.rewards.formats import made_by
 from kit.types import KitError
 
+Limits = tuple[float, int]  # seconds and megabytes
+
 _DEFINITION = re.compile(r"(?m)^(?:(?:def|class) +(\w+)|(\w+) *= *lambda\b)")
 
 
@@ -40,13 +42,13 @@ def passes_tests(
         if not cell:
             return None
         tests = cell if isinstance(cell, str) else json.dumps(cell)
-        return _share(completion, tests, row.get("entry_point") or "", seconds, megabytes)
+        return _share(completion, tests, row.get("entry_point") or "", (seconds, megabytes))
 
     return made_by(passes_tests, column, seconds=seconds, megabytes=megabytes)
 
 
 @lru_cache(maxsize=1024)  # a group's replies often repeat
-def _share(reply: str, tests: str, entry_point: str, *limits: Any) -> float | None:
+def _share(reply: str, tests: str, entry_point: str, limits: Limits) -> float | None:
     try:
         suite = read_suite(tests, entry_point)
     except ValueError as error:
@@ -60,7 +62,7 @@ def _share(reply: str, tests: str, entry_point: str, *limits: Any) -> float | No
     return _share_of_statements("\n".join(defining) or blocks[-1], suite, limits)
 
 
-def _prints(code: str, given: str, expected: str, limits: Any, count: int) -> bool:
+def _prints(code: str, given: str, expected: str, limits: Limits, count: int) -> bool:
     def lines(text: object) -> list[str]:
         return [line.rstrip() for line in str(text).strip("\n").rstrip().splitlines()]
 
@@ -69,7 +71,7 @@ def _prints(code: str, given: str, expected: str, limits: Any, count: int) -> bo
     return False
 
 
-def _share_of_statements(code: str, suite: Suite, limits: Any) -> float | None:
+def _share_of_statements(code: str, suite: Suite, limits: Limits) -> float | None:
     """A reply that exits or passes a limit fails that test, and those after it."""
     passed = 0
     with (
