@@ -48,6 +48,11 @@ class Config:
     warm_start_lora_plus: float = _setting(
         1.0, "How many times faster LoRA's B matrices learn than its A matrices (LoRA+).", ge=1
     )
+    warm_start_validate_every: int = _setting(
+        0,
+        "Steps between the warm start's validations, which end it once it stalls; 0 is never.",
+        free=True,
+    )
     demonstrations: Literal["format", "expert", "none"] = _setting(
         "format", "What the warm start imitates: random legal replies, true ones, or nothing."
     )
@@ -71,6 +76,7 @@ class Config:
     exploration: Literal["on", "off"] = _setting(
         "on", "Whether to search harder for rare good replies at first; off is textbook GRPO."
     )
+    imitation: bool = _setting(False, "Where a whole group fails, learn from the true reply too.")
     trl: dict[str, JsonValue] = _setting({}, "Arguments of TRL's GRPOConfig that have no setting.")
 
     max_new_tokens: int = _setting(0, "The most tokens in a reply; 0 takes the task's own limit.")
@@ -200,7 +206,8 @@ def configure(saved: Config | None = None, /, **settings: Any) -> Config:
     Steps that are asked for are all taken, even if the run was planned to stop early.
     """
     if saved and settings.get("schedule", saved.schedule) == saved.schedule:
-        in_full: dict[str, Any] = {"patience": 0} if "steps" in settings else {}
+        stops = {"steps": "patience", "warm_start_steps": "warm_start_validate_every"}
+        in_full: dict[str, Any] = {stop: 0 for steps, stop in stops.items() if steps in settings}
         return Config(**asdict(saved) | in_full | settings)
     return Config(**{**SCHEDULES.get(str(settings.get("schedule", "auto")), {}), **settings})
 

@@ -18,6 +18,7 @@ from kit.model.load import load_model
 from kit.progress import Bar
 from kit.restore import at_stage
 from kit.rollout import messages_of
+from kit.rubric import Rubric
 from kit.runs.folder import Run
 from kit.runs.register import register
 from kit.types import Query, Sampling
@@ -63,7 +64,7 @@ def _checks(model: str, backend: str, precision: str, in_4bit: bool, folder: Pat
     }
     run = Run(folder, steps=4, learning_rate=1e-3, beta=0.01, validate_every=0, **sizes)
     register(run)
-    warm_start(policy, task, run, lambda: None)
+    warm_start(policy, Rubric(task), run, lambda: None)
     before = adapter.snapshot(policy.model)
     grpo(policy, task, run, task.rewards, lambda: None, lambda: None, Teachers([], policy, task))
     after = adapter.snapshot(policy.model)

@@ -21,17 +21,18 @@ def aids_of(record: RunRecord, warm_started: bool, grpo: bool = True) -> list[st
     if not grpo:
         return aids
     aids += record.aids
+    aids += ["Where a whole group failed, GRPO learned from the true reply."] * config.imitation
     aids += [f"It learned from the teacher {t.source} ({t.mode})." for t in record.teachers]
     changed = [
         f"Its `{subject}` setting changed after step {change.step}."
         for change in record.changes
-        for subject in ("demonstrations", "exploration", "teacher")
+        for subject in ("demonstrations", "exploration", "imitation", "teacher")
         if any(line.startswith(subject) for line in change.changes)
     ]
     if config.exploration == "on":
         later = "Any later steps ran with the exploration rule as it is now."
         aids.append(later if record.aids else "GRPO ran with the exploration rule.")
-    elif record.aids or record.teachers or changed:
+    elif record.aids or record.teachers or config.imitation or changed:
         aids.append("The exploration rule is off.")
     else:
         aids.append("It is textbook GRPO, with no exploration rule.")

@@ -10,9 +10,8 @@ from kit.evaluation.results import Evaluation, paired, side_by_side
 from kit.pictures import SHOWN
 from kit.types import KitError
 
-Key = Callable[
-    [Mapping[str, Any]], object
-]  # what a saved episode's problem is known by, if anything
+# What a saved episode's problem is known by, if anything.
+Key = Callable[[Mapping[str, Any]], object]
 
 
 def _by_id(episode: Mapping[str, Any]) -> object:
@@ -31,8 +30,7 @@ def _places(result: Evaluation, key: Key) -> dict[object, int]:
     return {one: place for place, one in enumerate(keys) if one and counts[one] == 1}
 
 
-def on_shared_problems(results: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
-    """Keep the problems that all the results have, in one order."""
+def _are_of_one_set(results: Mapping[str, Evaluation]) -> bool:
     if len({result.score_name for result in results.values()}) > 1:
         told = ", ".join(f"{name} by {result.score_name}" for name, result in results.items())
         raise KitError(
@@ -41,7 +39,22 @@ def on_shared_problems(results: Mapping[str, Evaluation]) -> dict[str, Evaluatio
         )
     series = {result.series for result in results.values()}
     one_series = len(series) == 1 and "" not in series  # each run plans how many problems it plays
-    if one_series or len({result.problems for result in results.values()}) == 1:
+    return one_series or len({result.problems for result in results.values()}) == 1
+
+
+def on_same_problems(results: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
+    """Pair results that must be of one task, with the same rewards."""
+    if not _are_of_one_set(results):
+        raise KitError(
+            f"{', '.join(results)} weren't all evaluated on the same problems, so they can't be "
+            "paired. Evaluate each with the same task, rewards and settings."
+        )
+    return paired(results)
+
+
+def on_shared_problems(results: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
+    """Keep the problems that all the results have, in one order."""
+    if _are_of_one_set(results):
         return paired(results)
 
     def shared(key: Key) -> list[list[int]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kit.evaluation.comparison import Comparison
 from kit.evaluation.intervals import Interval, paired_interval
-from kit.evaluation.pairing import on_shared_problems
+from kit.evaluation.pairing import on_same_problems, on_shared_problems
 from kit.evaluation.results import Evaluation, saved_results
 from kit.runs import changes
 from kit.runs.folder import Run, existing, labels_of
@@ -107,29 +107,32 @@ def _settings(run: Run) -> dict[str, Any]:
     }
 
 
-def compare(*runs: RunOrPath, **named: RunOrPath | Evaluation) -> Comparison:
+def compare(
+    run: RunOrPath | None = None, /, *more: RunOrPath, **results: RunOrPath | Evaluation
+) -> Comparison:
     """Compare one run's stages, or several runs, on the held-out problems that they share.
 
     A result of `kit.evaluate` can be given by name, beside runs or other such results.
     """
-    results = {name: one for name, one in named.items() if isinstance(one, Evaluation)}
-    given = {name: one for name, one in named.items() if not isinstance(one, Evaluation)}
+    runs = more if run is None else (run, *more)
+    scored = {name: one for name, one in results.items() if isinstance(one, Evaluation)}
+    given = {name: one for name, one in results.items() if not isinstance(one, Evaluation)}
     for one in (*runs, *given.values()):
         if not isinstance(one, Run | str | os.PathLike):
             raise KitError("Give runs, or results of kit.evaluate by name, as in tuned=result.")
     if len(runs) < 2 and not given:
-        if not (results := {**(saved_results(existing(runs[0])) if runs else {}), **results}):
+        if not (scored := {**(saved_results(existing(runs[0])) if runs else {}), **scored}):
             raise KitError("There is nothing to compare yet. Call kit.evaluate first.")
-        return Comparison(on_shared_problems(results))
+        return Comparison(on_same_problems(scored))
     labels = labels_of(runs)
-    if clash := named.keys() & labels:
+    if clash := results.keys() & labels:
         raise KitError(f"Two of these would be called `{min(clash)}`. Give one another name.")
     opened = {
         name: existing(run) for name, run in (*zip(labels, runs, strict=True), *given.items())
     }
     saved = {name: saved_results(run) for name, run in opened.items()}
     stages = {name: _last_stage(own, opened[name]) for name, own in saved.items()}
-    whole = {name: saved[name][stage] for name, stage in stages.items()} | results
+    whole = {name: saved[name][stage] for name, stage in stages.items()} | scored
     shared = on_shared_problems(whole)
     count = len(next(iter(shared.values())).scores)
     remarks = [

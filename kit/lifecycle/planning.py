@@ -13,7 +13,7 @@ from kit.rewards.scoring import as_rewards
 from kit.runs import record, stages
 from kit.runs.folder import Run
 from kit.runs.record import Plan
-from kit.runs.stopping import reason_to_stop, seconds_trained
+from kit.runs.stopping import has_stalled, reason_to_stop, seconds_trained
 from kit.seeds import fingerprint_of
 from kit.types import Reward, Task
 
@@ -34,11 +34,14 @@ def has_more_to_teach(run: Run, task: Task) -> bool:
     ):
         return True
     # GRPO's work is given up only where the warm start is what counts: on labels, or when it took
-    # all of the time.
+    # all of the time or had the first call on it.
+    still_pays = not has_stalled(saved.config, run.metrics())
     by_clock = taught < saved.config.warm_start_steps
-    may_redo = not steps or task.demonstrates == "labels"
+    came_first = saved.config.warm_start_validate_every and plan and plan.minutes
+    may_redo = not steps or task.demonstrates == "labels" or came_first
     is_open = bool(may_redo and plan and "warm_start_steps" in _chosen(run, ["warm_start_steps"]))
-    if plan and plan.is_outgrown_by(config.minutes) and (by_clock or (is_open and plan.is_short)):
+    was_short = plan and still_pays and (by_clock or (is_open and plan.is_short))
+    if plan and was_short and plan.is_outgrown_by(config.minutes):
         return True
     return is_open and 0 < saved.task.rows < (task.size("train") or 0)
 
@@ -87,7 +90,7 @@ def settle(
     done = Done(stages.warm_start_steps(run.path), steps, seconds_trained(run.metrics()))
     fixed = {*WARM_START * begun, *EVALUATION * bool(run.evaluations())}
     if not warm and (more_time or done.warm_start == saved.inherited_steps):
-        fixed -= {"warm_start_steps"}
+        fixed -= {"warm_start_steps", "warm_start_validate_every"}
     open = [name for name in chosen if (name == "steps" if steps else name not in fixed)]
     config = replace(config, **{name: getattr(Config(), name) for name in open})
     check_prompts(policy, task, config)

@@ -175,7 +175,7 @@ class Session:
             return
         self.get_ready()
         ranks.on_first(lambda: record.want(self.run.path, "warm start"))
-        warm_start(self.policy, self.task, self.run, self._on_save)
+        warm_start(self.policy, Rubric(self.task, self.rewards), self.run, self._on_save)
         self._push()
 
     def grpo(self) -> None:

@@ -130,7 +130,9 @@ def finish_restart(run: Path) -> None:
         files = checkpoints.read(stages.warm_start_folder(aside))
         files[checkpoints.STATE] = json.dumps({"step": steps}).encode()
         checkpoints.write(checkpoints.folder_of(run, steps, "sft"), files)
-        rows = (row for row in read_rows(aside / "metrics.jsonl") if row["stage"] == "sft")
+        rows = [row for row in read_rows(aside / "metrics.jsonl") if row["stage"] == "sft"]
+        for row in rows:  # the warm start is judged afresh, perhaps on other rows
+            row.pop("validation", None)
         write_bytes(run / "metrics.jsonl", "".join(f"{json.dumps(r)}\n" for r in rows).encode())
         if trained := read_json(aside / "trained.json"):
             write_json(run / "trained.json", trained)

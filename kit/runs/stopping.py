@@ -5,7 +5,9 @@ Both follow from the log, so a resumed run agrees.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from statistics import median
 from typing import Any
 
 from kit.config import Config
@@ -15,6 +17,8 @@ Rows = Sequence[Mapping[str, Any]]
 
 _RECENT_GROUPS = 48
 _SOLVED = 0.9  # the share of them that leaves nothing worth learning
+_WARM_START_PATIENCE = 2  # validations
+_PACE_STEPS = 20  # how many recent steps show the machine's pace
 _FADES_FROM, _FADES_BY = 0.6, 0.8  # shares of the stage
 _CLOCK_SLACK = 0.1  # a run that keeps near its planned speed goes by its steps, and so repeats
 
@@ -36,6 +40,8 @@ def reason_to_stop(config: Config, plan: Plan | None, rows: Rows) -> str:
         seconds_trained(rows) + last.get("step_time", 0.0) + reserved >= 60 * config.minutes
     ):
         return f"the budget of {config.minutes:g} minutes is used up"
+    if last["stage"] == "sft" and last["step"] >= (_wound_down_by(config, rows) or math.inf):
+        return "more teaching no longer raised the validation score"
     if not config.patience or last["stage"] != "grpo":
         return ""
     if _all_solved([row for row in rows if row["stage"] == "grpo"]):
@@ -44,6 +50,35 @@ def reason_to_stop(config: Config, plan: Plan | None, rows: Rows) -> str:
     if "best_step" in last and since >= config.patience and not last.get("optimism"):
         return f"{since} validation(s) in a row brought no improvement"
     return ""
+
+
+def has_stalled(config: Config, rows: Rows) -> bool:
+    """Say whether the warm start's validations show that it has stopped paying."""
+    return bool(_wound_down_by(config, rows))
+
+
+def _wound_down_by(config: Config, rows: Rows) -> int:
+    """Return the last step of a warm start that has stalled, or else 0."""
+    best, misses, every = -math.inf, 0, config.warm_start_validate_every
+    for row in rows if every else ():
+        if row["stage"] == "sft" and "validation" in row:
+            # A model that is never right yet would give GRPO nothing to work on.
+            is_too_early = row["validation"] == best and row.get("validation/successes") == 0
+            misses = 0 if row["validation"] > best or is_too_early else misses + 1
+            best = max(best, row["validation"])
+            if misses >= _WARM_START_PATIENCE:
+                return int(row["step"]) + (every + 1) // 2
+    return 0
+
+
+def warm_start_end(config: Config, plan: Plan | None, rows: Rows) -> int:
+    """Return the step that the warm start will end on, as far as its rows so far can tell."""
+    end = min(config.warm_start_steps, _wound_down_by(config, rows) or config.warm_start_steps)
+    if config.minutes and len(rows) >= _PACE_STEPS:
+        left = 60 * config.minutes - (plan.other_seconds if plan else 0.0) - seconds_trained(rows)
+        pace = median(row["step_time"] for row in rows[-_PACE_STEPS:])
+        end = min(end, rows[-1]["step"] + int(left / pace))
+    return end
 
 
 def optimism(config: Config, plan: Plan | None, rows: Rows, step: int) -> float:
@@ -70,7 +105,8 @@ def optimism(config: Config, plan: Plan | None, rows: Rows, step: int) -> float:
 
 def _validations_without_gain(rows: Rows) -> int:
     best = next((row["best_step"] for row in reversed(rows) if "best_step" in row), None)
-    return 0 if best is None else sum("validation" in row and row["step"] > best for row in rows)
+    validated = (row["step"] for row in rows if row["stage"] == "grpo" and "validation" in row)
+    return 0 if best is None else sum(step > best for step in validated)
 
 
 def _all_solved(rows: Rows) -> bool:

@@ -44,6 +44,15 @@ class _NoDemonstration(Exception):
     pass
 
 
+def true_episode(policy: LoraPolicy, task: Task, state: State, config: Config) -> Episode | None:
+    """Return what the task's expert does in a state, if that is known."""
+    try:
+        expert = _Demonstrator(policy, task, expert=True)
+        return branch(expert, task, [state], 1, config.sampling(task), config.seed)[0][0]
+    except _NoDemonstration:
+        return None
+
+
 def demonstrations(
     policy: LoraPolicy, task: Task, config: Config, wanted: int
 ) -> Iterator[list[Episode]]:

@@ -108,7 +108,7 @@ class Experience:
     def reward(
         self, states: Sequence[State], episodes: Sequence[list[Episode]], **for_rewards: Any
     ) -> list[Group]:
-        task, n = self.task, self.config.group_size
+        task, n = self.task, len(episodes[0])
 
         def scored(groups: Sequence[list[Episode]]) -> list[list[Scored]]:
             flat = [episode for group in groups for episode in group]

@@ -15,6 +15,7 @@ from kit.model.policy import LoraPolicy
 from kit.rollout import State
 from kit.train import exploration
 from kit.train.experience import Experience, Group, summarize
+from kit.train.imitation import with_true_replies
 from kit.train.standardize import standardized
 from kit.train.trajectory import Trajectory
 from kit.types import Retry
@@ -84,6 +85,9 @@ class Rollout:
         self.search.note_rewards(groups)
         if self.optimism:
             groups = self.search.retry(groups, play)
+        if config.imitation:
+            groups, imitated = with_true_replies(groups, self.policy, experience, **for_rewards)
+            logged["groups/imitated"].append(imitated)
         groups = standardized(groups, rewards, config.scale_rewards != "none")
         groups = [exploration.optimistic(group, self.optimism) for group in groups]
 

@@ -121,6 +121,10 @@ class WarmStartTrainer(_Stage, trl.SFTTrainer):  # type: ignore[misc]
                 policy.model, adam, loraplus_lr_ratio=ratio, **options
             )
 
+    def _get_learning_rate(self) -> float:
+        """Log the rate in use, which is below the schedule's if the warm start is ending early."""
+        return float(self.optimizer.param_groups[0]["lr"])
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Take the gradient of the mean cross-entropy of the demonstrated tokens."""
         model.train()

@@ -1,10 +1,11 @@
-"""Scores GRPO's weights on problems that it doesn't train on, and keeps track of the best."""
+"""Scores the weights on problems that they don't train on, and keeps track of GRPO's best."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from kit.evaluation.measure import measure, plan_of
+from kit.evaluation.results import Evaluation
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.progress import FractionalBar
@@ -15,8 +16,31 @@ from kit.tasks import leaks
 from kit.train.callbacks import Progress
 
 
-class Validation:
-    """`start` has the weights from before GRPO."""
+class Validator:
+    def __init__(self, policy: LoraPolicy, rubric: Rubric, run: Run) -> None:
+        self.policy, self.rubric, self.config = policy, rubric, run.config
+        self.task = leaks.unseen(rubric.task, run.path, testing=False)
+        self.has_problems = bool(self.config.validation_episodes) and (
+            self.task.size("validation") != 0
+        )
+
+    def measure(self, step: int) -> Evaluation | None:
+        """Return None if there are no problems, or if a reward couldn't give its marks."""
+        if not self.has_problems:
+            return None
+        plan, rewards = plan_of(self.task, self.config, "validation"), self.rubric.rewards
+        with FractionalBar(desc="Validating", total=plan.episodes, delay=20, leave=False) as bar:
+            try:
+                return measure(
+                    self.policy, self.task, plan, rewards, report=bar.reach, in_full=False
+                )
+            except MissingMarks as error:
+                bar.write(f"Warning: step {step} has no validation score. {error}")
+                return None
+
+
+class Validation(Validator):
+    """GRPO's validations. `start` has the weights from before GRPO."""
 
     def __init__(
         self,
@@ -26,10 +50,9 @@ class Validation:
         progress: Progress,
         start: adapter.Weights,
     ) -> None:
-        self.policy, self.rubric, self.progress, self.start = policy, rubric, progress, start
-        self.config, self.task = run.config, leaks.unseen(rubric.task, run.path, testing=False)
-        wanted = self.config.validate_every and self.config.validation_episodes
-        self.is_on = bool(wanted) and self.task.size("validation") != 0
+        super().__init__(policy, rubric, run)
+        self.progress, self.start = progress, start
+        self.is_on = bool(self.config.validate_every) and self.has_problems
 
     def is_due(self, ends: bool) -> bool:
         """Say whether the latest step is validated. Training `ends` there, if it stops early."""
@@ -57,16 +80,9 @@ class Validation:
         return {} if score is None else {"validation": score, "best_step": self.progress.best_step}
 
     def _score(self, step: int) -> float | None:
-        progress, plan = self.progress, plan_of(self.task, self.config, "validation")
-        rewards = self.rubric.rewards
-        with FractionalBar(desc="Validating", total=plan.episodes, delay=20, leave=False) as bar:
-            try:
-                found = measure(
-                    self.policy, self.task, plan, rewards, report=bar.reach, in_full=False
-                )
-            except MissingMarks as error:
-                bar.write(f"Warning: step {step} has no validation score. {error}")
-                return None
+        progress = self.progress
+        if not (found := self.measure(step)):
+            return None
         if progress.best_score is None or found.mean > progress.best_score:
             progress.best_step, progress.best_score = step, found.mean
         return found.mean

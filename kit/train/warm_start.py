@@ -10,13 +10,17 @@ from kit.config import Config
 from kit.model import adapter
 from kit.model.policy import LoraPolicy
 from kit.progress import Bar
+from kit.rubric import Rubric
 from kit.runs import checkpoints, stages
 from kit.runs.folder import Run
+from kit.runs.stopping import warm_start_end
 from kit.train.callbacks import Checkpointing, Logging, train
 from kit.train.demonstrations import demonstrations
+from kit.train.hand_over import HandOver
 from kit.train.result import save_result
 from kit.train.stage_trainers import WarmStartTrainer, training
 from kit.train.trajectory import Trajectory, trajectory_of
+from kit.train.validation import Validator
 from kit.types import KitError, Task
 
 
@@ -62,13 +66,13 @@ def _examples(policy: LoraPolicy, task: Task, config: Config) -> list[Trajectory
     return examples
 
 
-def warm_start(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], object]) -> None:
+def warm_start(policy: LoraPolicy, rubric: Rubric, run: Run, on_save: Callable[[], object]) -> None:
     if ranks.on_first(lambda: is_done(run) and stages.reached(run.path, "sft")):
         print("The warm start is already done.")
         adapter.assign(policy.model, starting_weights(policy, run))
     else:
-        _train(policy, task, run, on_save)
-    ranks.on_first(lambda: _publishable(policy, task, run))
+        _train(policy, rubric, run, on_save)
+    ranks.on_first(lambda: _publishable(policy, rubric.task, run))
 
 
 def _publishable(policy: LoraPolicy, task: Task, run: Run) -> None:
@@ -77,19 +81,21 @@ def _publishable(policy: LoraPolicy, task: Task, run: Run) -> None:
         save_result(policy, task, run, 0, 0, "sft")
 
 
-def _train(policy: LoraPolicy, task: Task, run: Run, on_save: Callable[[], object]) -> None:
+def _train(policy: LoraPolicy, rubric: Rubric, run: Run, on_save: Callable[[], object]) -> None:
     config = run.config
     adapter.assign(policy.model, adapter.fresh(policy.model, config.seed))
-    examples = _examples(policy, task, config)
+    examples = _examples(policy, rubric.task, config)
     if examples:  # an earlier call that had none has left the base model's weights here
         ranks.on_first(lambda: checkpoints.remove(stages.warm_start_folder(run.path)))
     checkpointing = Checkpointing(policy, run, "sft", on_save)
     progress = checkpointing.progress
 
-    if examples and progress.step < config.warm_start_steps:
+    if examples and progress.step < warm_start_end(config, run.record.plan, run.metrics()):
         start = progress.step * len(examples) // config.warm_start_steps
         with training(policy):
             trainer = WarmStartTrainer(policy, config, examples, start)
-            trainer.first_step = run.record.inherited_steps
-            train(trainer, Logging(run, "sft"), checkpointing)
+            trainer.first_step, logging = run.record.inherited_steps, Logging(run, "sft")
+            validator = Validator(policy, rubric, run)
+            trainer.add_callback(HandOver(validator, logging, trainer.first_step))
+            train(trainer, logging, checkpointing)
     ranks.on_first(lambda: _save(policy, run, progress.step))

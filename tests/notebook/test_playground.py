@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 import kit
@@ -88,3 +91,22 @@ def test_each_stage_of_a_run_plays_as_it_did_when_evaluated(trained_run):
     assert replies[0] != replies[1]
     with pytest.raises(kit.KitError, match="trained on layout, not guess"):
         opponents(GuessTask(), board.policies["Base"].model, trained_run)
+
+
+def test_without_controls_each_turn_is_shown_at_once_and_a_stop_is_quiet(monkeypatch):
+    module, shown = sys.modules[Playground.__module__], []
+
+    def publish(bundle, display_id):
+        shown.append(bundle["text/plain"])
+        return SimpleNamespace(update=lambda bundle, raw: shown.append(bundle["text/plain"]))
+
+    def reply(env, rng):
+        if len(shown) == 2:
+            raise KeyboardInterrupt
+        return "no idea"
+
+    monkeypatch.setattr(module, "in_notebook", lambda: True)
+    monkeypatch.setattr(module, "publish", publish)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        kit.playground(kit.load_task("layout"), {"mine": Scripted(reply)}, controls=False)
+    assert shown == ["", "mine: no idea"] and stop.value._render_traceback_() == ["Stopped."]

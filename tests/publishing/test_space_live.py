@@ -171,7 +171,7 @@ def test_a_typed_question_gets_the_worked_examples_of_training(tmp_path):
 
     task, prompts = kit.load_task("sql"), []
     settings = {"title": "", "first_screen": "", "task": task.source, "system": "", "example": ""}
-    settings["image_size"] = 0
+    settings |= {"image_size": 0, "labels": []}
 
     def play(task, problem):
         prompts.append(task.start(problem).prompt())

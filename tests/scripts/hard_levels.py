@@ -3,9 +3,10 @@
 python -m tests.scripts.hard_levels FOLDER --minutes 30 --attempts edits episodes mistakes
 
 Every arm goes on from one expert warm start. The same command again resumes, and skips what is
-done. The arm `sft` imitates the expert on new pages, and the attempts are three kinds of GRPO:
+done. The arm `sft` imitates the expert on new pages, and the attempts are four kinds of GRPO:
 
 edits     Each sampled edit is paid for what it changes, as in the full schedule.
+imitation The same, but where a whole group fails, the expert's edit joins it.
 episodes  The model plays each sampled edit's episode out, and the edit is paid the whole gain.
 mistakes  Edits are paid for what they change, but only where the model's own play first goes
           wrong. SFT never sees those pages, and one such mistake can waste the rest of an episode.
@@ -40,6 +41,7 @@ LIKELIEST = Sampling(LayoutTask.max_new_tokens, temperature=0.0)
 COMMON = {"schedule": "full", "curriculum": "uniform", "validate_every": 0, "guards": False}
 ATTEMPTS = {
     "edits": {},
+    "imitation": {"imitation": True},
     # The exploration rule goes by whether one edit succeeded, which isn't what is paid here.
     "episodes": {"exploration": "off"},
     "mistakes": {"group_size": 32},

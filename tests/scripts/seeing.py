@@ -35,10 +35,13 @@ def main():
     parser.add_argument("--arm", choices=("seeing", "blind"), required=True)
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--episodes", type=int, default=24)
+    parser.add_argument("--precision")
     given = parser.parse_args()
 
     task = Level4(see=given.arm == "seeing")
-    policy = kit.load_model(Hardware.default_vision_model, backend="transformers")
+    policy = kit.load_model(
+        Hardware.default_vision_model, backend="transformers", precision=given.precision
+    )
     settings = {"schedule": "full", "warm_start_steps": given.steps, "warm_start_batch": 2}
     kit.warm_start(policy, task, run := kit.Run(given.folder / given.arm, **settings))
     problems = [task.problem("test", 0, index) for index in range(given.episodes)]

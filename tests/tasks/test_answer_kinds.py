@@ -69,3 +69,10 @@ def test_a_worked_solution_beside_the_answer_is_shown_only_if_it_agrees():
     assert shown(boxed) == boxed
     assert shown("Add three and four together.") == "Add three and four together.\nThe answer is 7"
     assert shown(r"Add the two numbers up: \boxed{8}") is None
+
+
+def test_the_preview_counts_labels_and_points_out_one_that_differs_in_case():
+    labels = ["refund"] * 30 + ["repair"] * 20 + ["Refund"] * 2
+    task = kit.load_task([{"text": f"Case {n}", "label": x} for n, x in enumerate(labels)])
+    assert "refund (30), repair (20), Refund (2)" in str(task)
+    assert "'refund' (30) and 'Refund' (2) differ only in case" in str(task)

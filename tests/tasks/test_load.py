@@ -40,7 +40,7 @@ def test_a_task_is_loaded_again_from_where_its_file_has_moved(tmp_path):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(KitError, match="layout, guess, lookup, sql, bins, gsm8k"):
+    with pytest.raises(KitError, match="layout, guess, lookup, sql, exercises, bins, gsm8k"):
         kit.load_task("layuot")
 
 

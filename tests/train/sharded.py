@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import kit
 from kit import api, ranks
@@ -18,7 +19,7 @@ SETTINGS |= {"max_new_tokens": 4, "exploration": "off", "trl": {"adam_epsilon": 
 def lopsided(completions, trainer_state=None):
     """Every second group ties. Of two processes, the second has just those."""
     size = SETTINGS["group_size"]
-    if not (trainer_state and trainer_state.max_steps):  # it is being evaluated
+    if isinstance(trainer_state, SimpleNamespace | None):  # it is being evaluated or checked
         return [float(len(str(completion))) for completion in completions]
     places = (i // size * ranks.count() + ranks.index() for i in range(len(completions)))
     pairs = zip(completions, places, strict=True)

@@ -4,6 +4,7 @@ python -m tests.train.whole_runs transformers|unsloth|gpu FOLDER MODEL...
 Each model's run and its `seen.json` are left in FOLDER, under the name of the model's folder.
 """
 
+import gc
 import json
 import sys
 import traceback
@@ -52,6 +53,7 @@ def whole_run(model, path):
 
 
 for model in models:
+    gc.freeze()  # Unsloth's loader runs many full collections, which needn't walk the imports
     path = Path(folder, Path(model).name)
     try:
         seen = whole_run(model, path)

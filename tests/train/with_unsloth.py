@@ -3,6 +3,7 @@
 python -m tests.train.with_unsloth cpu|gpu '{NAME: [MODEL, OPTIONS]}'
 """
 
+import gc
 import io
 import json
 import sys
@@ -34,6 +35,7 @@ seen = {
         base.__module__ for trainer in (TaskTrainer, WarmStartTrainer) for base in trainer.__mro__
     ],
 }
+gc.freeze()  # Unsloth's loader runs many full collections, which needn't walk the imports
 for name, (model, options) in json.loads(sys.argv[2]).items():
     policy = nudged(kit.load_model(model, lora_rank=4, **options))
     attention = policy.model.get_base_model().model.layers[0].self_attn

@@ -23,13 +23,13 @@ from kit.types import Episode, Reward, Task
 
 WARM_START = ("demonstrations", *(name for name in SETTINGS if name.startswith("warm_start")))
 EVALUATION = ("max_new_tokens", "eval_episodes")
-GRPO = ("steps", "groups", "group_size", "learning_rate", "warmup_steps")
+GRPO = ("steps", "groups", "group_size", "learning_rate", "warmup_steps", "imitation")
 VALIDATION = ("validate_every", "validation_episodes", "keep_best", "patience")
 PLANNED = (*WARM_START, *EVALUATION, *GRPO, *VALIDATION)
 
 # The most seconds for each part when the user sets no budget.
 _WARM_START_SECONDS, _GRPO_SECONDS, _EVALUATION_SECONDS = 300, 1800, 180
-_LABELS_SECONDS = 450  # for all but GRPO, in a run that learns most in its warm start
+_TAUGHT_SECONDS = 450  # for all but GRPO, in a run that learns most in its warm start
 _PICTURES_SECONDS = 270  # more for a warm start that has pictures to encode
 _RARE = 0.15  # a success rate at which small groups would often hold no success
 _PROBED = 150  # about how many replies a run marks to notice an edit of its rewards
@@ -127,11 +127,6 @@ class Planner:
         if config.demonstrations == "none" or not config.warm_start_steps:
             return "you turned it off"
         free = "demonstrations" in self.open
-        if free and "warm_start_steps" in self.open:
-            if task.demonstrates == "answers":
-                return "only final answers are known, and the model should keep its reasoning"
-            if self.policy.renderer.thinks and task.demonstrates in ("labels", "phrases"):
-                return "bare answers would teach the model not to think"
         # Any legal move teaches a game's format. But a question's only reply should be right.
         is_game = task.demonstrates == "moves" and task.max_turns > 1
         for kind in ("format", "expert") if is_game else ("expert",):
@@ -141,6 +136,11 @@ class Planner:
                 break
         else:
             return "the task has no replies to show"
+        if free and "warm_start_steps" in self.open:
+            if task.demonstrates == "answers":
+                return "only final answers are known, and the model should keep its reasoning"
+            if self.policy.renderer.thinks and task.demonstrates in ("labels", "phrases"):
+                return "bare answers would teach the model not to think"
         if free and not rewards_want(task, self.rewards, [group[0] for group in shown]):
             column = getattr(getattr(task, "column_map", None), "answer", "") or "answer"
             self.warnings.append(
@@ -231,44 +231,62 @@ class Planner:
         self.seconds["evaluation"] = seconds(self.config.eval_episodes)
 
     def _choose_warm_start(self) -> None:
+        """True replies teach more in a minute than rewards do, so they get the time first."""
         task, expert = self.task, self.config.demonstrations == "expert"
-        labels = expert and task.demonstrates == "labels"
-        if expert and task.demonstrates != "moves":
+        from_rows = expert and task.demonstrates != "moves"
+        if from_rows:
             batch = (8 if self.lengths.short else 4) * (2 if self.policy.loaded.hardware.gpu else 1)
-            self.choose(warm_start_batch=batch)
-        if labels:
-            self.choose(warm_start_learning_rate=7e-4, warm_start_lora_plus=5.0)
+            self.choose(
+                warm_start_batch=batch, warm_start_learning_rate=7e-4, warm_start_lora_plus=5.0
+            )
         batch, wanted = self.config.warm_start_batch, self.config.warm_start_steps
-        if expert and task.demonstrates != "moves" and (rows := task.size("train")):
-            # Labels are all that there is to learn. Other replies are only a start for GRPO.
-            passes = 2 if labels else 1
-            wanted = math.ceil(min(passes * max(rows / batch, 60), 4 * passes * rows / batch))
-            if self.done.warm_start:  # it goes on, perhaps with new rows
-                wanted = max(wanted, self.done.warm_start + math.ceil(rows / batch))
+        done, rows = self.done.warm_start, task.size("train")
         batches = [self.shown[i : i + batch] for i in range(0, len(self.shown), batch)]
         step = self.speed.training(batch * sum(map(_tokens, batches)) / len(self.shown))
-        rest = max(_LABELS_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
-        allowed = self._seconds_for(*(0.85, rest) if labels else (0.4, _WARM_START_SECONDS))
-        done, distinct = self.done.warm_start, task.size("train") or math.inf
+        if from_rows and rows:
+            passes = 2 if task.demonstrates == "labels" and not self.config.minutes else 6
+            wanted = math.ceil(min(max(passes * rows / batch, 120), 8 * rows / batch))
+            if done:  # it goes on, perhaps with new rows
+                wanted = max(wanted, done + math.ceil(rows / batch))
+            step += self._choose_hand_over(min(max(rows // batch, 30), 100), step)
+        allowed = self._seconds_for(0.4, _WARM_START_SECONDS)
+        if from_rows:
+            rest = max(_TAUGHT_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
+            allowed = self._seconds_for(0.92 if self.config.steps else 1, rest)
         if self.speed.pictures and not self.config.minutes:
             allowed += _PICTURES_SECONDS
 
         def seconds(steps: int) -> float:
-            return steps * step + self.speed.pictures * min(steps * batch, distinct)
+            return steps * step + self.speed.pictures * min(steps * batch, rows or math.inf)
 
         fitting = bisect(range(1, max(wanted - done, 1) + 1), allowed, key=seconds)
         self.choose(warm_start_steps=done + max(fitting, 1))
         count = self.config.warm_start_steps
         self.is_short = count < wanted and "warm_start_steps" in self.open
-        if labels and count < wanted / 2 and self.is_short:
+        if from_rows and self.is_short and count * batch < (rows or 0):
             self.warnings.append(
-                f"There is time for {count} of the {wanted} steps that the warm start should have. "
-                "A higher `minutes`, or a GPU, would give a better model."
+                "There is time for the warm start to see only some of the rows. A higher "
+                "`minutes`, or a GPU, would give a better model."
             )
         self.seconds["warm start"] = seconds(max(count - done, 0))
         if "demonstrations" in self.open:
             why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
             self.reasons["demonstrations"] = why
+
+    def _choose_hand_over(self, every: int, step: float) -> float:
+        """Have a warm start whose length is open validated, and return what that adds to a step."""
+        size = self.task.size("validation") or 0
+        can_hand_over = "warm_start_steps" in self.open and self.config.steps and self.rewards
+        if size < _FEWEST_TO_VALIDATE or not can_hand_over:
+            return 0.0
+
+        def seconds(count: int) -> float:
+            return self.speed.evaluation(self.task, self.lengths, min(count, size))
+
+        count = problems_that_fit(min(size, 200), 32, seconds, 0.1 * every * step)
+        self.choose(warm_start_validate_every=every, validation_episodes=count)
+        every = self.config.warm_start_validate_every
+        return seconds(self.config.validation_episodes) / every if every else 0.0
 
     def _choose_grpo(self, taught: bool) -> None:
         polishing = taught and self.task.demonstrates == "labels"
@@ -287,6 +305,7 @@ class Planner:
         self.choose(why, group_size=size, groups=groups)
         if taught:  # a high rate would undo what the warm start taught
             self.choose(learning_rate=5e-5 if polishing else 1e-4)
+            self.choose(imitation=self.task.demonstrates != "moves")
         groups, size = self.config.groups, self.config.group_size
 
         step = self.speed.grpo_step(self.lengths, groups, size)
@@ -294,17 +313,19 @@ class Planner:
         distinct = self.task.size("train") or math.inf
         new = 0 if taught and distinct < math.inf else min(groups, distinct / Config().steps)
         step += self.speed.pictures * new
-        if polishing:
+        # A warm start that stalls hands its time over, and then the clock ends GRPO.
+        inherits = bool(self.config.minutes and self.config.warm_start_validate_every)
+        if inherits:
+            wanted, why = 2000, "it has the time that the warm start leaves"
+        elif polishing:
             wanted, why = 4, "the warm start should leave little to learn"
         elif self.config.minutes:
             wanted, why = 2000, "they fit the budget"
         else:
             wanted, why = Config().steps, "that is usually enough to see a gain"
-        done, with_validation = self.done.grpo, 1.25 * step
-        left = max(wanted - done, 0)
-        steps = done + (
-            left and steps_that_fit(left, with_validation, self._seconds_for(1, _GRPO_SECONDS))
-        )
+        done, spare = self.done.grpo, self._seconds_for(1, _GRPO_SECONDS)
+        left, most = max(wanted - done, 0), spare + inherits * self.seconds.get("warm start", 0)
+        steps = done + (left and steps_that_fit(left, 1.25 * step, most))
         if steps < wanted and not self.config.minutes:
             why = "they fit in half an hour (`minutes` allows more)"
         self.choose(why, steps=steps, warmup_steps=min(Config().warmup_steps, steps // 4))
@@ -316,6 +337,8 @@ class Planner:
         self.seconds["GRPO"] = max(steps - done, 0) * step
         if steps:
             self._choose_validation()
+        if inherits and "steps" in self.open:
+            self.seconds["GRPO"] = min(self.seconds["GRPO"], spare)
 
     def _choose_validation(self) -> None:
         task, steps, size = self.task, self.config.steps, self.task.size("validation")
@@ -330,7 +353,7 @@ class Planner:
         def seconds(count: int) -> float:
             return rounds * self.speed.evaluation(task, self.lengths, min(count, size or count))
 
-        if self.timed:
+        if self.timed and not self.config.warm_start_validate_every:
             allowed = 0.2 * (self.seconds["GRPO"] + self.seconds.get("warm start", 0))
             self.choose(
                 validation_episodes=problems_that_fit(min(size or 64, 200), 16, seconds, allowed)

@@ -14,8 +14,8 @@ def text(planner: Planner, by_user: Sequence[str]) -> str:
         "The model now": _model(planner),
         "Warm start": _warm_start(planner),
         "GRPO": _grpo(planner),
-        "Replies": f"Each may have {config.sampling(planner.task).max_new_tokens} tokens (pieces "
-        f"of words){_because(planner, 'max_new_tokens')}.",
+        "Reply limit": f"A reply may have {config.sampling(planner.task).max_new_tokens} tokens "
+        f"(pieces of words){_because(planner, 'max_new_tokens')}.",
         "Validation": _validation(planner),
         "Test": _test(planner),
         "Set by you": ", ".join(f"{name}={getattr(config, name)!r}" for name in by_user),
@@ -55,9 +55,13 @@ def _warm_start(planner: Planner) -> str:
     if config.demonstrations == "expert":
         what = "true replies"
     said = f"The model first imitates {what}{_because(planner, 'demonstrations')}."
-    said += f" That takes {steps} steps of {batch} prompts"
+    every = config.warm_start_validate_every
+    is_validated = every and steps > 3 * every
+    said += f" That takes {'up to ' * bool(is_validated)}{steps} steps of {batch} prompts"
     if config.demonstrations == "expert" and (rows := planner.task.size("train")):
         said += f", which go {steps * batch / rows:.2g} times through the {rows:,} problems"
+    if is_validated:
+        said += f". It is checked every {every} steps, and makes way for GRPO if it stops gaining"
     return f"{said}."
 
 
@@ -70,7 +74,7 @@ def _grpo(planner: Planner) -> str:
         f"It learns from rewards for {steps} steps{_because(planner, 'steps')}. A step compares "
         f"{config.group_size} replies to each of {config.groups} prompts"
         f"{_because(planner, 'group_size')}."
-    )
+    ) + " Where all of them fail, it learns from the true reply." * config.imitation
 
 
 def _validation(planner: Planner) -> str:
