@@ -40,4 +40,6 @@ def migrated(saved: dict[str, Any], evaluated_levels: int) -> dict[str, Any]:
         if plan := saved.get("plan"):
             is_short = "A higher `minutes`" in str(plan)
             new["plan"] = {**plan, "minutes": config.get("minutes", 0), "is_short": is_short}
+            unknown_then = {"imitation": False, "warm_start_validate_every": 0}
+            new["plan"]["settings"] = unknown_then | {**new["plan"].get("settings", {})}
     return new

@@ -12,7 +12,7 @@ from kit.curriculum import Curriculum
 from kit.model.policy import LoraPolicy
 from kit.rollout import State, branch
 from kit.seeds import seed_of
-from kit.types import Episode, Query, Reply, Sampling, Task
+from kit.types import Episode, Query, Reply, Sampling, Task, TooLong
 
 # Replies to one prompt share its cost, so a state shows several, unless it has one right answer.
 _REPLIES = 16
@@ -49,7 +49,7 @@ def true_episode(policy: LoraPolicy, task: Task, state: State, config: Config) -
     try:
         expert = _Demonstrator(policy, task, expert=True)
         return branch(expert, task, [state], 1, config.sampling(task), config.seed)[0][0]
-    except _NoDemonstration:
+    except (_NoDemonstration, TooLong):
         return None
 
 

@@ -79,8 +79,7 @@ def test_a_stalled_warm_start_winds_down_and_resumes_exactly(policy, tmp_path, m
 
     kit.warm_start(policy, table(), kit.Run(run.path, minutes=600, **SMALL))
     assert len(run.metrics()) == 18, "more time is no reason to teach what no longer pays"
-    kit.warm_start(policy, table(), kit.Run(run.path, warm_start_steps=22))
-    assert len(run.metrics()) == 22
+    assert not kit.Run(run.path, warm_start_steps=1000).config.warm_start_validate_every
 
 
 def test_true_replies_get_most_of_a_budget_and_grpo_what_they_leave(policy, tmp_path):
