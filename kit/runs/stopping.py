@@ -18,7 +18,7 @@ Rows = Sequence[Mapping[str, Any]]
 _RECENT_GROUPS = 48
 _SOLVED = 0.9  # the share of them that leaves nothing worth learning
 _WARM_START_PATIENCE = 2  # validations
-_PACE_STEPS = 20  # how many recent steps show the machine's pace
+_FEWEST_TO_PACE, _PACE_STEPS = 5, 20  # how many recent steps show the machine's pace
 _FADES_FROM, _FADES_BY = 0.6, 0.8  # shares of the stage
 _CLOCK_SLACK = 0.1  # a run that keeps near its planned speed goes by its steps, and so repeats
 
@@ -40,8 +40,10 @@ def reason_to_stop(config: Config, plan: Plan | None, rows: Rows) -> str:
         seconds_trained(rows) + last.get("step_time", 0.0) + reserved >= 60 * config.minutes
     ):
         return f"the budget of {config.minutes:g} minutes is used up"
-    if last["stage"] == "sft" and last["step"] >= (_wound_down_by(config, rows) or math.inf):
-        return "more teaching no longer raised the validation score"
+    if last["stage"] == "sft" and last["step"] >= warm_start_end(config, plan, rows):
+        if has_stalled(config, rows):
+            return "more teaching no longer raised the validation score"
+        return "its share of the budget is used up" * (last["step"] < config.warm_start_steps)
     if not config.patience or last["stage"] != "grpo":
         return ""
     if _all_solved([row for row in rows if row["stage"] == "grpo"]):
@@ -74,10 +76,12 @@ def _wound_down_by(config: Config, rows: Rows) -> int:
 def warm_start_end(config: Config, plan: Plan | None, rows: Rows) -> int:
     """Return the step that the warm start will end on, as far as its rows so far can tell."""
     end = min(config.warm_start_steps, _wound_down_by(config, rows) or config.warm_start_steps)
-    if config.minutes and len(rows) >= _PACE_STEPS:
+    if config.minutes and len(rows) >= _FEWEST_TO_PACE:
         left = 60 * config.minutes - (plan.other_seconds if plan else 0.0) - seconds_trained(rows)
+        if plan and {"steps", "warm_start_steps"} <= plan.settings.keys():
+            left -= plan.seconds.get("GRPO", 0.0)  # the planner shared the time between them
         pace = median(row["step_time"] for row in rows[-_PACE_STEPS:])
-        end = min(end, rows[-1]["step"] + int(left / pace))
+        end = min(end, rows[-1]["step"] + max(int(left / pace), 0))
     return end
 
 

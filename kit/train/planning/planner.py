@@ -75,6 +75,7 @@ class Planner:
         self.seconds: dict[str, float] = {"done already": done.seconds} if done.seconds else {}
         self.shown: list[list[Episode]] = []  # some of the warm start's examples, state by state
         self.no_warm_start = ""  # why there is none
+        self.taught_steps = 0  # how many the warm start is expected to take
         self.is_short = False  # whether the warm start has fewer steps than it should
         self.validated: int | None = None  # how many problems, if validation was planned
 
@@ -252,7 +253,7 @@ class Planner:
         allowed = self._seconds_for(0.4, _WARM_START_SECONDS)
         if from_rows:
             rest = max(_TAUGHT_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
-            allowed = self._seconds_for(0.92 if self.config.steps else 1, rest)
+            allowed = self._seconds_for(0.95 if self.config.steps else 1, rest)
         if self.speed.pictures and not self.config.minutes:
             allowed += _PICTURES_SECONDS
 
@@ -260,15 +261,20 @@ class Planner:
             return steps * step + self.speed.pictures * min(steps * batch, rows or math.inf)
 
         fitting = bisect(range(1, max(wanted - done, 1) + 1), allowed, key=seconds)
-        self.choose(warm_start_steps=done + max(fitting, 1))
-        count = self.config.warm_start_steps
-        self.is_short = count < wanted and "warm_start_steps" in self.open
-        if from_rows and self.is_short and count * batch < (rows or 0):
+        expected = done + max(fitting, 1)
+        # The estimate is rough, so within a budget it is the clock that ends the teaching.
+        spare = fitting // 2 if from_rows and self.config.minutes else 0
+        self.choose(warm_start_steps=max(min(expected + spare, wanted), expected))
+        if "warm_start_steps" not in self.open:
+            expected = self.config.warm_start_steps
+        self.taught_steps = expected
+        self.is_short = expected < wanted and "warm_start_steps" in self.open
+        if from_rows and self.is_short and expected * batch < (rows or 0):
             self.warnings.append(
                 "There is time for the warm start to see only some of the rows. A higher "
                 "`minutes`, or a GPU, would give a better model."
             )
-        self.seconds["warm start"] = seconds(max(count - done, 0))
+        self.seconds["warm start"] = seconds(max(expected - done, 0))
         if "demonstrations" in self.open:
             why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
             self.reasons["demonstrations"] = why

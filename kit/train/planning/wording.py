@@ -51,13 +51,14 @@ def _warm_start(planner: Planner) -> str:
     config = planner.config
     if not planner.shown:
         return planner.no_warm_start and f"There is none, because {planner.no_warm_start}."
-    steps, batch, what = config.warm_start_steps, config.warm_start_batch, "random legal replies"
+    steps, batch, what = planner.taught_steps, config.warm_start_batch, "random legal replies"
     if config.demonstrations == "expert":
         what = "true replies"
     said = f"The model first imitates {what}{_because(planner, 'demonstrations')}."
     every = config.warm_start_validate_every
     is_validated = every and steps > 3 * every
-    said += f" That takes {'up to ' * bool(is_validated)}{steps} steps of {batch} prompts"
+    roughly = "about " if steps < config.warm_start_steps else "up to " * bool(is_validated)
+    said += f" That takes {roughly}{steps} steps of {batch} prompts"
     if config.demonstrations == "expert" and (rows := planner.task.size("train")):
         said += f", which go {steps * batch / rows:.2g} times through the {rows:,} problems"
     if is_validated:
