@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from kit import ranks
 from kit.config import Config
-from kit.display import in_notebook
+from kit.display import in_notebook, setting_here
 from kit.evaluation import behaviour
 from kit.evaluation.named import recorded_rewards
 from kit.evaluation.record import evaluate_stage
@@ -157,6 +157,9 @@ class Session:
             ):
                 print("The run has no warm start, so this is the base model's score.")
                 name = "base"
+            if name == "grpo" and self._ends_with_warm_start():
+                print("The run has no GRPO, so this is the warm start's score.")
+                name = "sft"
             task, saves = leaks.unseen(self.task, run.path), not self._keeps_scores
             return evaluate_stage(self.policy, task, run, name, split, self.rewards, saves)
 
@@ -185,6 +188,10 @@ class Session:
         if reason := why_finished(self.run):
             self._keep_result(reason)
             return
+        if self._ends_with_warm_start():
+            say(f"The run has no GRPO steps. Give {setting_here('steps')} to train on rewards too.")
+            self.warm_start()  # the policy gets its weights
+            return
         self.get_ready()
         rewards = as_rewards(self.given)
         grpo(self.policy, self.task, self.run, rewards, self._on_save, self._watcher, self.teachers)
@@ -211,6 +218,9 @@ class Session:
         if not self._is_ready:
             ranks.on_first(work)
         self._is_ready = True
+
+    def _ends_with_warm_start(self) -> bool:
+        return not self.run.config.steps and stages.latest(self.run.path) == "sft"
 
     def _keep_result(self, reason: str) -> None:
         from kit.model import adapter

@@ -7,6 +7,8 @@ from kit.config import Config
 from kit.evaluation.results import Evaluation
 from kit.runs import stages
 from kit.runs.stopping import warm_start_end
+from kit.train.planning import planner
+from kit.train.planning.speed import Speed
 from kit.train.validation import Validator
 
 SMALL = {"steps": 1, "groups": 1, "group_size": 2, "max_new_tokens": 3, "eval_episodes": 0}
@@ -82,8 +84,34 @@ def test_a_stalled_warm_start_winds_down_and_resumes_exactly(policy, tmp_path, m
     assert not kit.Run(run.path, warm_start_steps=1000).config.warm_start_validate_every
 
 
-def test_true_replies_get_most_of_a_budget_and_grpo_what_they_leave(policy, tmp_path):
-    kit.plan(policy, table(5000), run := kit.Run(tmp_path, minutes=0.5))
-    seconds, config = run.record.plan.seconds, run.config
-    assert seconds["warm start"] > 5 * seconds["GRPO"] and sum(seconds.values()) < 33
-    assert config.warm_start_validate_every == 100 and config.steps > 10
+def brief(completion):
+    return -len(completion) / 100
+
+
+def planned(policy, folder, monkeypatch, minutes, *rewards):
+    monkeypatch.setattr(planner, "speed_of", lambda *_: Speed(1.0, 0.001, 0.001))
+    task, run = table(5000), kit.Run(folder, minutes=minutes, eval_episodes=2)
+    kit.plan(policy, task, run, rewards=[*task.rewards, *rewards])
+    seconds = run.record.plan.seconds
+    assert sum(seconds.values()) <= 60 * minutes + 2
+    return task, run, seconds.get("GRPO", 0) / (60 * minutes)
+
+
+def test_true_replies_get_a_budget_first_but_leave_time_for_other_rewards(
+    policy, tmp_path, monkeypatch
+):
+    _, run, share = planned(policy, tmp_path / "answers", monkeypatch, 30)
+    assert 0 < share < 0.05 and run.config.warm_start_validate_every == 100
+    assert run.config.steps > 100, "GRPO may inherit the time of a warm start that stalls"
+    assert 0.2 < planned(policy, tmp_path / "brief", monkeypatch, 3, brief)[2] < 0.31
+
+
+def test_a_budget_too_short_to_finish_teaching_has_no_grpo(policy, tmp_path, monkeypatch, capsys):
+    task, run, _ = planned(policy, tmp_path, monkeypatch, 0.3)
+    assert "GRPO: There is none, because true replies teach more" in capsys.readouterr().out
+    kit.warm_start(policy, task, run)
+    kit.grpo(policy, task, run)
+    kit.evaluate(policy, task, run, "grpo")
+    assert "grpo" not in kit.compare(run).policies and stages.latest(run.path) == "sft"
+    kit.grpo(policy, task, kit.Run(tmp_path, steps=1))
+    assert stages.steps_taken(run.path) == 1

@@ -17,7 +17,7 @@ from kit.model.tree import Tree, inputs_of
 from kit.tasks.tools import questions_of
 from kit.train.demonstrations import demonstrations
 from kit.train.planning.speed import Lengths, Speed, problems_that_fit, speed_of, steps_that_fit
-from kit.train.planning.survey import Survey, rewards_want, survey
+from kit.train.planning.survey import Survey, only_check_answers, rewards_want, survey
 from kit.train.trajectory import trajectory_of
 from kit.types import Episode, Reward, Task
 
@@ -34,6 +34,7 @@ _PICTURES_SECONDS = 270  # more for a warm start that has pictures to encode
 _RARE = 0.15  # a success rate at which small groups would often hold no success
 _PROBED = 150  # about how many replies a run marks to notice an edit of its rewards
 _FEWEST_TO_VALIDATE = 10
+_CHECKS_TO_STALL = 4  # a warm start has a best, two misses, and then winds down
 _WHY_TEACH = {
     "labels": "the rows hold labels",
     "replies": "the rows hold whole replies",
@@ -209,30 +210,31 @@ class Planner:
                 why = "most of the model's replies fit in that"
             self.choose(why or "longer ones would be slow", max_new_tokens=limit)
 
+    def _evaluation_seconds(self, count: int) -> float:
+        task, speed, config, size = self.task, self.speed, self.config, self.task.size("test")
+        stages = [Lengths.of(self.seen.episodes)]
+        stages += [self.lengths] * (bool(self.shown) + bool(config.steps))
+        played = count * config.eval_seeds
+        played = min(played, played if size is None else size * config.levels_of(task))
+        best_of = config.eval_best_of * (config.eval_best_of > 1)
+        each = (speed.evaluation(task, lengths, played * (1 + best_of)) for lengths in stages)
+        marked = played * len(task.baselines()) + _PROBED * bool(count)
+        return sum(each) + speed.reward * marked + speed.pictures * played
+
     def _choose_held_out(self) -> None:
         """More problems narrow the score's interval, so play all that there is time for."""
-        task, speed, base = self.task, self.speed, Lengths.of(self.seen.episodes)
-        stages = [base, self.lengths] + [self.lengths] * bool(self.shown)
-
-        def seconds(count: int) -> float:
-            played = count * self.config.eval_seeds
-            played = min(played, played if size is None else size * self.config.levels_of(task))
-            best_of = self.config.eval_best_of * (self.config.eval_best_of > 1)
-            each = (speed.evaluation(task, lengths, played * (1 + best_of)) for lengths in stages)
-            marked = played * len(task.baselines()) + _PROBED * bool(count)
-            return sum(each) + speed.reward * marked + speed.pictures * played
-
-        size = task.size("test")
         if self.timed:
-            fewest, allowed = 16 if self.config.minutes else 64, _EVALUATION_SECONDS
-            count = problems_that_fit(
-                min(size or 64, 1000), fewest, seconds, self._seconds_for(0.25, allowed)
+            most, fewest = (
+                min(self.task.size("test") or 64, 1000),
+                16 if self.config.minutes else 64,
             )
-            self.choose(eval_episodes=count)
-        self.seconds["evaluation"] = seconds(self.config.eval_episodes)
+            allowed = self._seconds_for(0.25, _EVALUATION_SECONDS)
+            self.choose(
+                eval_episodes=problems_that_fit(most, fewest, self._evaluation_seconds, allowed)
+            )
+        self.seconds["evaluation"] = self._evaluation_seconds(self.config.eval_episodes)
 
     def _choose_warm_start(self) -> None:
-        """True replies teach more in a minute than rewards do, so they get the time first."""
         task, expert = self.task, self.config.demonstrations == "expert"
         from_rows = expert and task.demonstrates != "moves"
         if from_rows:
@@ -249,11 +251,14 @@ class Planner:
             wanted = math.ceil(min(max(passes * rows / batch, 120), 8 * rows / batch))
             if done:  # it goes on, perhaps with new rows
                 wanted = max(wanted, done + math.ceil(rows / batch))
-            step += self._choose_hand_over(min(max(rows // batch, 30), 100), step)
-        allowed = self._seconds_for(0.4, _WARM_START_SECONDS)
-        if from_rows:
-            rest = max(_TAUGHT_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
-            allowed = self._seconds_for(0.95 if self.config.steps else 1, rest)
+            every = min(max(rows // batch, 30), 100)
+            if self._teaching_takes_all(min(wanted - done, _CHECKS_TO_STALL * every) * step):
+                self.choose("true replies teach more in the time that there is", steps=0)
+                self.seconds["evaluation"] = self._evaluation_seconds(self.config.eval_episodes)
+            step += self._choose_hand_over(every, step)
+        allowed = (
+            self._seconds_to_teach() if from_rows else self._seconds_for(0.4, _WARM_START_SECONDS)
+        )
         if self.speed.pictures and not self.config.minutes:
             allowed += _PICTURES_SECONDS
 
@@ -278,6 +283,25 @@ class Planner:
         if "demonstrations" in self.open:
             why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
             self.reasons["demonstrations"] = why
+
+    def _teaching_takes_all(self, soonest_end: float) -> bool:
+        """Say whether a budget ends before the warm start could finish, or be seen to stall."""
+        is_open = {"steps", "warm_start_steps"} <= {*self.open} and self.config.minutes
+        only_checks = only_check_answers(self.task, self.rewards)
+        return bool(is_open and only_checks and soonest_end > self._seconds_to_teach())
+
+    def _seconds_to_teach(self) -> float:
+        """True replies teach more in a minute than rewards do, so they get the time first."""
+        if not self.config.minutes:
+            return max(_TAUGHT_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
+        if not self.config.steps:
+            return self._seconds_for(1, 0)
+        if not only_check_answers(self.task, self.rewards):  # only GRPO can teach what they add
+            return self._seconds_for(0.7, 0)
+        checked = min(self.config.validation_episodes, self.task.size("validation") or 0)
+        one_round = self.speed.grpo_step(self.lengths, 4, 8)
+        one_round += 2 * self.speed.evaluation(self.task, self.lengths, checked)
+        return max(self._seconds_for(1, 0) - one_round, self._seconds_for(0.5, 0))
 
     def _choose_hand_over(self, every: int, step: float) -> float:
         """Have a warm start whose length is open validated, and return what that adds to a step."""
@@ -319,6 +343,8 @@ class Planner:
         distinct = self.task.size("train") or math.inf
         new = 0 if taught and distinct < math.inf else min(groups, distinct / Config().steps)
         step += self.speed.pictures * new
+        if not self.config.steps:
+            return
         # A warm start that stalls hands its time over, and then the clock ends GRPO.
         inherits = bool(self.config.minutes and self.config.warm_start_validate_every)
         if inherits:
@@ -341,8 +367,7 @@ class Planner:
             self.choose(warmup_steps=Config().warmup_steps)
         steps = self.config.steps
         self.seconds["GRPO"] = max(steps - done, 0) * step
-        if steps:
-            self._choose_validation()
+        self._choose_validation()
         if inherits and "steps" in self.open:
             self.seconds["GRPO"] = min(self.seconds["GRPO"], spare)
 

@@ -79,6 +79,13 @@ def survey(policy: LoraPolicy, task: Task, rewards: Sequence[Reward], config: Co
     return Survey(groups, seconds, to_mark, sum(known) if known else None, differ)
 
 
+def only_check_answers(task: Task, rewards: Sequence[Reward]) -> bool:
+    """Whether the rewards are known to want nothing that a true reply lacks."""
+    own = [reward.function for reward in Rubric(task).own]
+    functions = (reward.function for reward in rewards if reward.weight)
+    return all(f in own or hasattr(f, "checks_answer") for f in functions)
+
+
 def rewards_want(task: Task, rewards: Sequence[Reward], shown: Sequence[Episode]) -> bool:
     """Whether the user's rewards pay for a table's answers as replies.
 

@@ -69,7 +69,7 @@ def _warm_start(planner: Planner) -> str:
 def _grpo(planner: Planner) -> str:
     config = planner.config
     if not config.steps:
-        return "There is none, because `steps` is 0."
+        return f"There is none, because {planner.reasons.get('steps', '`steps` is 0')}."
     steps = f"up to {config.steps}" if config.patience else config.steps
     return (
         f"It learns from rewards for {steps} steps{_because(planner, 'steps')}. A step compares "
