@@ -39,7 +39,8 @@ def migrated(saved: dict[str, Any], evaluated_levels: int) -> dict[str, Any]:
             new["aids"] = [*saved.get("aids", []), _OLDER_RULE]
         if plan := saved.get("plan"):
             is_short = "A higher `minutes`" in str(plan)
-            new["plan"] = {**plan, "minutes": config.get("minutes", 0), "is_short": is_short}
             unknown_then = {"imitation": False, "warm_start_validate_every": 0}
-            new["plan"]["settings"] = unknown_then | {**new["plan"].get("settings", {})}
+            added = {"minutes": config.get("minutes", 0), "is_short": is_short}
+            added["settings"] = unknown_then | {**plan}.get("settings", {})
+            new["plan"] = {**plan, **added}
     return new

@@ -43,7 +43,8 @@ def reason_to_stop(config: Config, plan: Plan | None, rows: Rows) -> str:
     if last["stage"] == "sft" and last["step"] >= warm_start_end(config, plan, rows):
         if has_stalled(config, rows):
             return "more teaching no longer raised the validation score"
-        return "its share of the budget is used up" * (last["step"] < config.warm_start_steps)
+        if last["step"] < config.warm_start_steps:
+            return "its share of the budget is used up"
     if not config.patience or last["stage"] != "grpo":
         return ""
     if _all_solved([row for row in rows if row["stage"] == "grpo"]):
