@@ -12,7 +12,7 @@ from typer import Exit, Option
 from kit import hardware
 from kit.bench.learning.suite import SHARED, TASKS
 from kit.bench.workload import Workload
-from kit.cli.options import Answer, Json, Prompt, given, progress_output
+from kit.cli.options import Answer, Json, Precision, Prompt, given, progress_output
 from kit.cli.settings import with_settings
 from kit.types import KitError
 
@@ -48,12 +48,14 @@ def bench(
     split: Annotated[
         Literal["test", "validation"] | None, Option(help="Tune on validation. Default: test")
     ] = None,
+    precision: Precision = None,
     out: Annotated[Path | None, Option(help="Keeps the results. Default: runs/learning")] = None,
     **settings: Any,
 ) -> None:
     """Time whole GRPO steps beside stock TRL, or with --learning compare what each learns."""
     options = given(task=task, table=table, arm=arm, minutes=minutes, split=split, out=out)
     options, settings = options | given(prompt=prompt, answer=answer), given(**settings)
+    options |= given(precision=precision)
     if not learning and (stray := [*options, *settings]):
         raise KitError(f"--{stray[0].replace('_', '-')} is an option of `bench --learning`.")
     if learning and (work or alone):
@@ -89,6 +91,7 @@ def _learning(
     minutes: float = 20.0,
     split: str = "test",
     out: Path = Path("runs/learning"),
+    precision: str | None = None,
     **columns: str,
 ) -> tuple[dict[str, Any], str, bool]:
     from kit.bench.learning import curves, report, suite
@@ -97,7 +100,9 @@ def _learning(
     if minutes:
         model = model or hardware.Hardware.default_model
         sources = suite.sources_of(task, table, columns)
-        errors = suite.train_missing(folder, model, sources, arm, minutes, split, settings)
+        errors = suite.train_missing(
+            folder, model, sources, arm, minutes, split, settings, precision
+        )
     failures = [f"{label} failed: {error}" for label, error in errors.items()]
     if not (results := curves.read_all(folder)):
         raise KitError("\n".join([f"There are no results in {folder}.", *failures]))

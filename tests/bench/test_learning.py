@@ -163,3 +163,9 @@ def test_a_whole_episodes_reward_adds_what_the_policy_goes_on_to_gain():
     while not env.done:
         env.step(task.baselines()["keywords"].act(env, None))
     assert stopped == 0 and went_on == pytest.approx(env.report.quality - start.report.quality)
+
+
+def test_the_arms_train_in_the_precision_that_is_given(command, tiny_model, trained):
+    given = "--task lookup --arm kit --minutes 0.001 --eval-episodes 2 --groups 1 --precision bf16"
+    assert command("bench", "--learning", "--model", tiny_model, *given.split())[0] == 0
+    assert kit.Run(FOLDER / "lookup" / "kit").record.environment.precision == "bf16"

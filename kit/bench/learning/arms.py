@@ -112,7 +112,8 @@ def train_arm(
     """
     task, own, shared = load_task(**source), Path(folder, arm), _FIXED | setup["settings"]
     backend = "transformers" if arm == "trl" else default_backend()
-    policy = load_model(resolve(setup["model"], Path(folder).parent), backend=backend)
+    model = resolve(setup["model"], Path(folder).parent)
+    policy = load_model(model, backend=backend, precision=setup.get("precision"))
     if questions_of(task).answer_labels and not shared.get("max_new_tokens"):
         # One reply that runs on holds up its whole step, and TRL pads the others to its length.
         lengths = (len(policy.renderer.encode(label)) for label in questions_of(task).answer_labels)

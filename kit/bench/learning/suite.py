@@ -45,6 +45,7 @@ def train_missing(
     minutes: float,
     split: str,
     settings: Mapping[str, Any],
+    precision: str | None = None,
 ) -> dict[str, str]:
     """Train each arm that has had less than `minutes`, and return the error of any that fails."""
     if unknown := [arm for arm in arms if arm not in curves.ARMS]:
@@ -61,6 +62,7 @@ def train_missing(
         if task.demonstrates not in ("moves", "labels") and "warm_start_steps" not in settings:
             shared["warm_start_steps"] = 0  # it would show the true replies to other problems
         setup = {"model": model, "split": split, "data": task.fingerprint, "settings": shared}
+        setup |= {"precision": precision} if precision else {}
         _saved(folder / name / curves.START, setup)
         for arm in arms or curves.ARMS:
             own = {**_OF_ARM[arm], **others}
