@@ -56,7 +56,7 @@ def _warm_start(planner: Planner) -> str:
         what = "true replies"
     said = f"The model first imitates {what}{_because(planner, 'demonstrations')}."
     every = config.warm_start_validate_every
-    is_validated = every and steps > 3 * every
+    is_validated = every and steps > 4 * every  # or else it would end before it could stall
     roughly = "about " if steps < config.warm_start_steps else "up to " * bool(is_validated)
     said += f" That takes {roughly}{steps} steps of {batch} prompts"
     if config.demonstrations == "expert" and (rows := planner.task.size("train")):
