@@ -54,8 +54,8 @@ def bench(
 ) -> None:
     """Time whole GRPO steps beside stock TRL, or with --learning compare what each learns."""
     options = given(task=task, table=table, arm=arm, minutes=minutes, split=split, out=out)
-    options, settings = options | given(prompt=prompt, answer=answer), given(**settings)
-    options |= given(precision=precision)
+    options |= given(prompt=prompt, answer=answer, precision=precision)
+    settings = given(**settings)
     if not learning and (stray := [*options, *settings]):
         raise KitError(f"--{stray[0].replace('_', '-')} is an option of `bench --learning`.")
     if learning and (work or alone):

@@ -41,4 +41,5 @@ class HandOver(TrainerCallback):  # type: ignore[misc]
                 added["validation/successes"] = sum(found.successes)
             extend_last_row(run.path / "metrics.jsonl", added)
             rows[-1] |= added
-        return warm_start_end(config, self.logging.plan, rows)
+            return warm_start_end(config, self.logging.plan, rows)
+        return end

@@ -114,8 +114,9 @@ def test_running_every_cell_again_redoes_and_overwrites_nothing(policy, task, tm
 
 
 def played(run, *stages):
+    """Return the turns, less each reward's score, which depends on the rewards at hand."""
     episodes = [episode for stage in stages for episode in run.episodes(stage)]
-    return [[(turn["prompt"], turn["reply"]) for turn in episode["turns"]] for episode in episodes]
+    return [[turn | {"rewards": None} for turn in episode["turns"]] for episode in episodes]
 
 
 def test_stages_evaluated_after_training_use_their_own_weights(policy, task, tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from bisect import bisect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,12 +12,18 @@ from typing import Any
 from kit.config import SETTINGS, Config
 from kit.display import waiting
 from kit.model.policy import LoraPolicy
-from kit.model.tree import Tree, inputs_of
 from kit.tasks.tools import questions_of
 from kit.train.demonstrations import demonstrations
-from kit.train.planning.speed import Lengths, Speed, problems_that_fit, speed_of, steps_that_fit
-from kit.train.planning.survey import Survey, only_check_answers, rewards_want, survey
-from kit.train.trajectory import trajectory_of
+from kit.train.planning.speed import (
+    FEWEST_TO_VALIDATE,
+    Lengths,
+    Speed,
+    problems_that_fit,
+    speed_of,
+    steps_that_fit,
+)
+from kit.train.planning.survey import Survey, rewards_want, survey
+from kit.train.planning.teaching import choose_warm_start
 from kit.types import Episode, Reward, Task
 
 WARM_START = ("demonstrations", *(name for name in SETTINGS if name.startswith("warm_start")))
@@ -28,20 +33,9 @@ VALIDATION = ("validate_every", "validation_episodes", "keep_best", "patience")
 PLANNED = (*WARM_START, *EVALUATION, *GRPO, *VALIDATION)
 
 # The most seconds for each part when the user sets no budget.
-_WARM_START_SECONDS, _GRPO_SECONDS, _EVALUATION_SECONDS = 300, 1800, 180
-_TAUGHT_SECONDS = 450  # for all but GRPO, in a run that learns most in its warm start
-_PICTURES_SECONDS = 270  # more for a warm start that has pictures to encode
+_GRPO_SECONDS, _EVALUATION_SECONDS = 1800, 180
 _RARE = 0.15  # a success rate at which small groups would often hold no success
 _PROBED = 150  # about how many replies a run marks to notice an edit of its rewards
-_FEWEST_TO_VALIDATE = 10
-_CHECKS_TO_STALL = 4  # a warm start has a best, two misses, and then winds down
-_WHY_TEACH = {
-    "labels": "the rows hold labels",
-    "replies": "the rows hold whole replies",
-    "phrases": "the rows hold true answers, which the model seldom gives",
-    "answers": "you asked for it, though bare answers teach a model not to reason",
-    "moves": "the task shows good replies",
-}
 
 
 @dataclass(frozen=True)
@@ -104,7 +98,7 @@ class Planner:
         self._choose_reply_limit()
         self._choose_held_out()
         if shown:
-            self._choose_warm_start()
+            choose_warm_start(self)
         self._choose_grpo(taught=bool(shown or warmed) and self.config.demonstrations == "expert")
         self._warn_of_no_signal()
 
@@ -118,7 +112,7 @@ class Planner:
         self.seconds["getting ready"] = time.monotonic() - self.began
         return speed
 
-    def _seconds_for(self, share: float, otherwise: float) -> float:
+    def seconds_for(self, share: float, otherwise: float) -> float:
         """Return a share of what is left of the budget, or `otherwise` if there is none."""
         left = 60 * self.config.minutes - sum(self.seconds.values())
         return share * max(left, 0) if self.config.minutes else otherwise
@@ -210,7 +204,7 @@ class Planner:
                 why = "most of the model's replies fit in that"
             self.choose(why or "longer ones would be slow", max_new_tokens=limit)
 
-    def _evaluation_seconds(self, count: int) -> float:
+    def evaluation_seconds(self, count: int) -> float:
         task, speed, config, size = self.task, self.speed, self.config, self.task.size("test")
         stages = [Lengths.of(self.seen.episodes)]
         stages += [self.lengths] * (bool(self.shown) + bool(config.steps))
@@ -224,99 +218,13 @@ class Planner:
     def _choose_held_out(self) -> None:
         """More problems narrow the score's interval, so play all that there is time for."""
         if self.timed:
-            most, fewest = (
-                min(self.task.size("test") or 64, 1000),
-                16 if self.config.minutes else 64,
-            )
-            allowed = self._seconds_for(0.25, _EVALUATION_SECONDS)
+            most = min(self.task.size("test") or 64, 1000)
+            fewest = 16 if self.config.minutes else 64
+            allowed = self.seconds_for(0.25, _EVALUATION_SECONDS)
             self.choose(
-                eval_episodes=problems_that_fit(most, fewest, self._evaluation_seconds, allowed)
+                eval_episodes=problems_that_fit(most, fewest, self.evaluation_seconds, allowed)
             )
-        self.seconds["evaluation"] = self._evaluation_seconds(self.config.eval_episodes)
-
-    def _choose_warm_start(self) -> None:
-        task, expert = self.task, self.config.demonstrations == "expert"
-        from_rows = expert and task.demonstrates != "moves"
-        if from_rows:
-            batch = (8 if self.lengths.short else 4) * (2 if self.policy.loaded.hardware.gpu else 1)
-            self.choose(
-                warm_start_batch=batch, warm_start_learning_rate=7e-4, warm_start_lora_plus=5.0
-            )
-        batch, wanted = self.config.warm_start_batch, self.config.warm_start_steps
-        done, rows = self.done.warm_start, task.size("train")
-        batches = [self.shown[i : i + batch] for i in range(0, len(self.shown), batch)]
-        step = self.speed.training(batch * sum(map(_tokens, batches)) / len(self.shown))
-        if from_rows and rows:
-            passes = 2 if task.demonstrates == "labels" and not self.config.minutes else 6
-            wanted = math.ceil(min(max(passes * rows / batch, 120), 8 * rows / batch))
-            if done:  # it goes on, perhaps with new rows
-                wanted = max(wanted, done + math.ceil(rows / batch))
-            every = min(max(rows // batch, 30), 100)
-            if self._teaching_takes_all(min(wanted - done, _CHECKS_TO_STALL * every) * step):
-                self.choose("true replies teach more in the time that there is", steps=0)
-                self.seconds["evaluation"] = self._evaluation_seconds(self.config.eval_episodes)
-            step += self._choose_hand_over(every, step)
-        allowed = (
-            self._seconds_to_teach() if from_rows else self._seconds_for(0.4, _WARM_START_SECONDS)
-        )
-        if self.speed.pictures and not self.config.minutes:
-            allowed += _PICTURES_SECONDS
-
-        def seconds(steps: int) -> float:
-            return steps * step + self.speed.pictures * min(steps * batch, rows or math.inf)
-
-        fitting = bisect(range(1, max(wanted - done, 1) + 1), allowed, key=seconds)
-        expected = done + max(fitting, 1)
-        # The estimate is rough, so within a budget it is the clock that ends the teaching.
-        spare = fitting // 2 if from_rows and self.config.minutes else 0
-        self.choose(warm_start_steps=max(min(expected + spare, wanted), expected))
-        if "warm_start_steps" not in self.open:
-            expected = self.config.warm_start_steps
-        self.taught_steps = expected
-        self.is_short = expected < wanted and "warm_start_steps" in self.open
-        if from_rows and self.is_short and expected * batch < (rows or 0):
-            self.warnings.append(
-                "There is time for the warm start to see only some of the rows. A higher "
-                "`minutes`, or a GPU, would give a better model."
-            )
-        self.seconds["warm start"] = seconds(max(expected - done, 0))
-        if "demonstrations" in self.open:
-            why = _WHY_TEACH[task.demonstrates] if expert else "they teach the format"
-            self.reasons["demonstrations"] = why
-
-    def _teaching_takes_all(self, soonest_end: float) -> bool:
-        """Say whether a budget ends before the warm start could finish, or be seen to stall."""
-        is_open = {"steps", "warm_start_steps"} <= {*self.open} and self.config.minutes
-        only_checks = only_check_answers(self.task, self.rewards)
-        return bool(is_open and only_checks and soonest_end > self._seconds_to_teach())
-
-    def _seconds_to_teach(self) -> float:
-        """True replies teach more in a minute than rewards do, so they get the time first."""
-        if not self.config.minutes:
-            return max(_TAUGHT_SECONDS - sum(self.seconds.values()), _WARM_START_SECONDS)
-        if not self.config.steps:
-            return self._seconds_for(1, 0)
-        if not only_check_answers(self.task, self.rewards):  # only GRPO can teach what they add
-            return self._seconds_for(0.7, 0)
-        checked = min(self.config.validation_episodes, self.task.size("validation") or 0)
-        one_round = self.speed.grpo_step(self.lengths, 4, 8)
-        one_round += 2 * self.speed.evaluation(self.task, self.lengths, checked)
-        return max(self._seconds_for(1, 0) - one_round, self._seconds_for(0.5, 0))
-
-    def _choose_hand_over(self, every: int, step: float) -> float:
-        """Have a warm start whose length is open validated, and return what that adds to a step."""
-        size = self.task.size("validation") or 0
-        can_hand_over = "warm_start_steps" in self.open and self.config.steps and self.rewards
-        if size < _FEWEST_TO_VALIDATE or not can_hand_over:
-            return 0.0
-
-        def seconds(count: int) -> float:
-            return self.speed.evaluation(self.task, self.lengths, min(count, size))
-
-        count = problems_that_fit(min(size, 200), 32, seconds, 0.1 * every * step)
-        self.choose(warm_start_validate_every=every, validation_episodes=count)
-        every = self.config.warm_start_validate_every
-        return seconds(self.config.validation_episodes) / every if every else 0.0
+        self.seconds["evaluation"] = self.evaluation_seconds(self.config.eval_episodes)
 
     def _choose_grpo(self, taught: bool) -> None:
         polishing = taught and self.task.demonstrates == "labels"
@@ -336,6 +244,8 @@ class Planner:
         if taught:  # a high rate would undo what the warm start taught
             self.choose(learning_rate=5e-5 if polishing else 1e-4)
             self.choose(imitation=self.task.demonstrates != "moves")
+        if not self.config.steps:
+            return
         groups, size = self.config.groups, self.config.group_size
 
         step = self.speed.grpo_step(self.lengths, groups, size)
@@ -343,8 +253,6 @@ class Planner:
         distinct = self.task.size("train") or math.inf
         new = 0 if taught and distinct < math.inf else min(groups, distinct / Config().steps)
         step += self.speed.pictures * new
-        if not self.config.steps:
-            return
         # A warm start that stalls hands its time over, and then the clock ends GRPO.
         inherits = bool(self.config.minutes and self.config.warm_start_validate_every)
         if inherits:
@@ -355,7 +263,7 @@ class Planner:
             wanted, why = 2000, "they fit the budget"
         else:
             wanted, why = Config().steps, "that is usually enough to see a gain"
-        done, spare = self.done.grpo, self._seconds_for(1, _GRPO_SECONDS)
+        done, spare = self.done.grpo, self.seconds_for(1, _GRPO_SECONDS)
         left, most = max(wanted - done, 0), spare + inherits * self.seconds.get("warm start", 0)
         steps = done + (left and steps_that_fit(left, 1.25 * step, most))
         if steps < wanted and not self.config.minutes:
@@ -390,7 +298,7 @@ class Planner:
                 validation_episodes=problems_that_fit(min(size or 64, 200), 16, seconds, allowed)
             )
         count = min(self.config.validation_episodes, math.inf if size is None else size)
-        if count < _FEWEST_TO_VALIDATE:
+        if count < FEWEST_TO_VALIDATE:
             self.choose(validate_every=0)
             self.validated = None if self.config.validate_every else int(count)
         elif every and steps >= every:
@@ -416,7 +324,3 @@ class Planner:
             f"None of the {len(seen.episodes)} sampled replies earned anything over the others, "
             f"so GRPO may have nothing to learn from. These would help: {'; '.join(fixes)}."
         )
-
-
-def _tokens(groups: Sequence[Sequence[Episode]]) -> int:
-    return len(Tree().add(inputs_of(trajectory_of(e).pair) for group in groups for e in group))

@@ -22,6 +22,7 @@ from kit.types import Episode, Task
 _READING, _WRITING = 0.45, 0.7
 _SHORT = 24  # tokens
 _SIDE_BY_SIDE = 64  # episodes in evaluation
+FEWEST_TO_VALIDATE = 10  # problems
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from kit.train.planning.planner import Planner
+from kit.train.planning.teaching import CHECKS_TO_STALL
 
 
 def text(planner: Planner, by_user: Sequence[str]) -> str:
@@ -56,7 +57,7 @@ def _warm_start(planner: Planner) -> str:
         what = "true replies"
     said = f"The model first imitates {what}{_because(planner, 'demonstrations')}."
     every = config.warm_start_validate_every
-    is_validated = every and steps > 4 * every  # or else it would end before it could stall
+    is_validated = every and steps > CHECKS_TO_STALL * every
     roughly = "about " if steps < config.warm_start_steps else "up to " * bool(is_validated)
     said += f" That takes {roughly}{steps} steps of {batch} prompts"
     if config.demonstrations == "expert" and (rows := planner.task.size("train")):
