@@ -51,16 +51,16 @@ class Hardware:
 
     @property
     def precision(self) -> Precision:
-        # torch.cuda.is_bf16_supported() says yes on a T4, which only emulates it.
         if self.capability is None:
-            return "fp32"
+            return "bf16" if self.cpu_has_bf16 else "fp32"
+        # torch.cuda.is_bf16_supported() says yes on a T4, which only emulates it.
         return "bf16" if self.capability >= (8, 0) else "fp16"
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
         """Every precision that the machine computes in at full speed, its usual one first."""
         if self.cpu_has_bf16:
-            return "fp32", "bf16"
+            return "bf16", "fp32"
         usual_first: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
         return usual_first[usual_first.index(self.precision) :]
 
@@ -68,9 +68,9 @@ class Hardware:
         """Whether this many bytes can go to speed, and leave enough to train in."""
         return size <= 0.3 * self.memory_gb * GIB
 
-    def needs_4bit(self, parameters: int) -> bool:
+    def needs_4bit(self, parameters: int, precision: str) -> bool:
         """Whether whole weights would leave too little memory to train in."""
-        return parameters * (2 if self.gpu else 4) > 0.55 * self.memory_gb * GIB
+        return parameters * (4 if precision == "fp32" else 2) > 0.55 * self.memory_gb * GIB
 
     def batch_tokens(self, weight_bytes: int, token_bytes: int) -> int:
         """Return how many tokens one backward pass may hold."""
@@ -95,7 +95,9 @@ def detect(cpu: bool = False) -> Hardware:
         card = torch.cuda.get_device_properties(int(os.environ.get("LOCAL_RANK", 0)))
         return Hardware(card.name, round(card.total_memory / GIB, 1), (card.major, card.minor))
     name = f"CPU ({platform.machine()}, threads: {torch.get_num_threads()})"
-    has_bf16 = torch.cpu._is_avx512_bf16_supported()  # as all with AMX do
+    # All with AMX have these instructions too. ATEN_CPU_CAPABILITY may keep torch from using them.
+    has_bf16 = torch.cpu._is_avx512_bf16_supported()
+    has_bf16 &= torch.backends.cpu.get_cpu_capability() == "AVX512"
     return Hardware(name, round(psutil.virtual_memory().total / GIB, 1), cpu_has_bf16=has_bf16)
 
 

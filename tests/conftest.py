@@ -10,6 +10,8 @@ import pytest
 os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Most tests expect fp32, which is the default only on a CPU without AVX-512's bf16.
+os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 os.environ["XDG_CONFIG_HOME"] = (_config := tempfile.TemporaryDirectory()).name
 
 ROOT = Path(__file__).parents[1]

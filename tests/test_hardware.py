@@ -3,12 +3,14 @@ import time
 import types
 
 import pytest
+import torch
 
 import kit
-from kit import hardware
+from kit import api, hardware
 from kit.bench import compare
 from kit.bench.deep import variants
 from kit.hardware import GIB, Hardware
+from tests.conftest import QUICK
 
 T4 = Hardware("Tesla T4", 14.7, (7, 5))
 L4 = Hardware("NVIDIA L4", 22.2, (8, 9))
@@ -32,9 +34,10 @@ def test_precision_and_batch_follow_the_card(card, precision, small, large):
 
 
 def test_4_bits_are_used_only_where_memory_needs_them():
-    assert [card.needs_4bit(7_600_000_000) for card in (T4, L4, A100)] == [True, True, False]
-    assert not T4.needs_4bit(3_100_000_000)
-    assert CPU.needs_4bit(3_100_000_000) and not CPU.needs_4bit(135_000_000)
+    needs = [card.needs_4bit(7_600_000_000, card.precision) for card in (T4, L4, A100)]
+    assert needs == [True, True, False]
+    assert not T4.needs_4bit(3_100_000_000, "fp16") and T4.needs_4bit(3_100_000_000, "fp32")
+    assert CPU.needs_4bit(3_100_000_000, "fp32") and not CPU.needs_4bit(3_100_000_000, "bf16")
 
 
 def test_the_deep_check_never_asks_a_t4_for_bf16():
@@ -42,11 +45,46 @@ def test_the_deep_check_never_asks_a_t4_for_bf16():
     assert variants(A100) == [("bf16", False), ("fp16", False), ("bf16", True)]
 
 
-def test_a_cpu_with_bf16_is_checked_and_timed_in_it_too():
+@pytest.fixture
+def cpu_with(monkeypatch):
+    def pretend(instructions, capability):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("instructions", "capability", "precision"),
+    [(True, "AVX512", "bf16"), (False, "AVX512", "fp32"), (True, "AVX2", "fp32")],
+)
+def test_a_cpu_uses_bf16_only_if_torch_can(cpu_with, instructions, capability, precision):
+    cpu_with(instructions, capability)
+    assert hardware.detect(cpu=True).precision == precision
+
+
+def test_a_cpu_with_bf16_is_checked_and_timed_in_fp32_too():
     machine = Hardware("CPU", 12.7, cpu_has_bf16=True)
-    assert machine.precision == "fp32" and ("bf16", False) in variants(machine)
-    assert compare.contenders(machine)["trl, bf16"]["precision"] == "bf16"
-    assert "trl, bf16" not in compare.contenders(CPU)
+    assert variants(machine) == [("bf16", False), ("fp32", False), ("bf16", True)]
+    timed = {name: how["precision"] for name, how in compare.contenders(machine).items()}
+    assert (timed["kit"], timed["trl"], timed["trl, fp32"]) == ("bf16", "bf16", "fp32")
+    assert "trl, fp32" not in compare.contenders(CPU)
+
+
+def test_a_cpu_with_bf16_trains_in_it_and_a_run_in_fp32_stays_so(
+    trained_run, tiny_model, cpu_with, tmp_path
+):
+    cpu_with(True, "AVX512")
+    run = kit.Run(tmp_path / "run", **QUICK)
+    policy = api.train(kit.load_task("layout"), run, model=str(tiny_model), backend="transformers")
+    environment = run.record.environment
+    assert (environment.precision, list(environment.fallbacks)) == ("bf16", [])
+    assert policy.model.get_input_embeddings().weight.dtype == torch.bfloat16
+    losses = [row["loss"] for row in run.metrics() if row["stage"] == "sft"]
+    exact = [row["loss"] for row in kit.Run(trained_run).metrics() if row["stage"] == "sft"]
+    assert losses[-1] < losses[0] and losses == pytest.approx(exact, rel=0.05)
+    assert kit.load_model(trained_run).loaded.precision == "fp32"
+    assert not kit.GRPOConfig(output_dir=str(tmp_path)).bf16
 
 
 def test_the_offline_benchmark_puts_the_cards_row_first_and_keeps_its_deadline():

@@ -32,7 +32,7 @@ def contenders(hardware: Hardware) -> dict[str, dict[str, str]]:
     found["kit.GRPOTrainer"] = own | {"kind": "script"}
     found["kit, general"] = own | {"kind": "general"}
     if hardware.cpu_has_bf16:
-        found |= {f"{name}, bf16": found[name] | {"precision": "bf16"} for name in ("kit", "trl")}
+        found |= {f"{name}, fp32": found[name] | {"precision": "fp32"} for name in ("kit", "trl")}
     return found
 
 

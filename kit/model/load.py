@@ -110,13 +110,13 @@ def load_model(
             client.models()
     if shares > 1 and (load_in_4bit or _is_quantized(config)):
         raise KitError("Quantised weights can't be sharded. Use whole ones, or leave out `shard`.")
-    parameters = _parameters(config)
+    parameters, precision = _parameters(config), precision or hardware.precision
     if load_in_4bit is None:
-        load_in_4bit = shares == 1 and _needs_4bit(config, parameters, hardware)
+        load_in_4bit = shares == 1 and _needs_4bit(config, parameters, precision, hardware)
     loaded = Loaded(
         name,
         backend,
-        precision or hardware.precision,
+        precision,
         load_in_4bit,
         hardware,
         max_length,
@@ -175,12 +175,12 @@ def _parameters(config: Any) -> int:
             ) from error
 
 
-def _needs_4bit(config: Any, parameters: int, hardware: Hardware) -> bool:
+def _needs_4bit(config: Any, parameters: int, precision: str, hardware: Hardware) -> bool:
     if _is_quantized(config):
         return True
-    if hardware.needs_4bit(parameters):
+    if is_too_large := hardware.needs_4bit(parameters, precision):
         print(f"Loading in 4 bits: {parameters / 1e9:.1f}B parameters are too many for {hardware}.")
-    return hardware.needs_4bit(parameters)
+    return is_too_large
 
 
 def _with_unsloth(source: str, how: Loaded, config: Any) -> Any:

@@ -18,7 +18,9 @@ class GRPOConfig(trl.GRPOConfig):  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         if self.bf16 is None and not self.fp16:
-            precision = detect(cpu=self.use_cpu).precision
+            hardware = detect(cpu=self.use_cpu)
+            # On a CPU, the kit computes in the precision that the script's model has.
+            precision = hardware.precision if hardware.gpu else "fp32"
             self.bf16, self.fp16 = precision == "bf16", precision == "fp16"
         super().__post_init__()
 

@@ -25,7 +25,7 @@ SECONDS = 300
 _REPORT = "rehearsal.json"
 # A job won't have the user's other environment variables, so the rehearsal doesn't either.
 _INHERITED = re.compile(
-    r"PATH|HOME|LANG|TMPDIR|SYSTEMROOT|LD_LIBRARY_PATH|(HF|SSL|OMP)_.*|.*_(PROXY|proxy)"
+    r"PATH|HOME|LANG|TMPDIR|SYSTEMROOT|LD_LIBRARY_PATH|(HF|SSL|OMP|ATEN)_.*|.*_(PROXY|proxy)"
 )
 
 
