@@ -23,27 +23,38 @@ if TYPE_CHECKING:
 
 def has_more_to_teach(run: Run, task: Task) -> bool:
     """Say whether a finished warm start should go on, as it has more steps, time or rows now."""
-    saved, config, plan = run.record, run.config, run.record.plan
     if not stages.reached(run.path, "sft"):
         return False
-    taught, steps = stages.warm_start_steps(run.path), stages.steps_taken(run.path)
-    if run.given.get("warm_start_steps", 0) > saved.config.warm_start_steps:
+    may_grow = _planner_may_extend(run, task)
+    has_more_rows = 0 < run.record.task.rows < (task.size("train") or 0)
+    return _has_more_steps(run) or _has_more_time(run, may_grow) or (may_grow and has_more_rows)
+
+
+def _has_more_steps(run: Run) -> bool:
+    """Either the user asks for more, or some were left and nothing stands in their way now."""
+    if run.given.get("warm_start_steps", 0) > run.record.config.warm_start_steps:
         return True
-    if taught < config.warm_start_steps and not (
-        steps or reason_to_stop(config, plan, run.metrics())
-    ):
-        return True
-    # GRPO's work is given up only where the warm start is what counts: on labels, or when it took
-    # all of the time or had the first call on it.
-    still_pays = not has_stalled(saved.config, run.metrics())
-    by_clock = taught < saved.config.warm_start_steps
-    came_first = saved.config.warm_start_validate_every and plan and plan.minutes
-    may_redo = not steps or task.demonstrates == "labels" or came_first
-    is_open = bool(may_redo and plan and "warm_start_steps" in _chosen(run, ["warm_start_steps"]))
-    was_short = plan and still_pays and (by_clock or (is_open and plan.is_short))
-    if plan and was_short and plan.is_outgrown_by(config.minutes):
-        return True
-    return is_open and 0 < saved.task.rows < (task.size("train") or 0)
+    return (
+        stages.warm_start_steps(run.path) < run.config.warm_start_steps
+        and not stages.steps_taken(run.path)
+        and not reason_to_stop(run.config, run.record.plan, run.metrics())
+    )
+
+
+def _has_more_time(run: Run, may_grow: bool) -> bool:
+    """The budget has risen, and the old one ended a warm start that was still gaining."""
+    old, plan = run.record.config, run.record.plan
+    if not (plan and plan.is_outgrown_by(run.config.minutes)) or has_stalled(old, run.metrics()):
+        return False
+    return stages.warm_start_steps(run.path) < old.warm_start_steps or (may_grow and plan.is_short)
+
+
+def _planner_may_extend(run: Run, task: Task) -> bool:
+    """GRPO's work is given up only on labels, or if the warm start had first call on a budget."""
+    if not ((plan := run.record.plan) and _chosen(run, ["warm_start_steps"])):
+        return False
+    came_first = bool(run.record.config.warm_start_validate_every and plan.minutes)
+    return came_first or task.demonstrates == "labels" or not stages.steps_taken(run.path)
 
 
 def _chosen(run: Run, names: Sequence[str]) -> list[str]:

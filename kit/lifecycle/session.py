@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 # What a session is opened for. `baseline` evaluates a stage from before GRPO.
 Purpose = Literal["plan", "baseline", "warm start", "grpo", "result"]
 
+# For a stage that a run skips: its name, and the name and stage of the weights that stand for it.
+_IN_PLACE_OF = {"sft": ("warm start", "base model", "base"), "grpo": ("GRPO", "warm start", "sft")}
 _NEW_PROBES = 4  # how many of the policy's replies are added to the probes at a checkpoint
 
 
@@ -150,16 +152,9 @@ class Session:
 
         def work() -> Evaluation:
             name = stage or stages.latest(run.path) or "base"
-            if (
-                name == "sft"
-                and stages.weights_of(run.path, name)
-                and not stages.reached(run.path, name)
-            ):
-                print("The run has no warm start, so this is the base model's score.")
-                name = "base"
-            if name == "grpo" and self._ends_with_warm_start():
-                print("The run has no GRPO, so this is the warm start's score.")
-                name = "sft"
+            if self._skips(name):
+                skipped, before, name = _IN_PLACE_OF[name]
+                print(f"The run has no {skipped}, so this is the {before}'s score.")
             task, saves = leaks.unseen(self.task, run.path), not self._keeps_scores
             return evaluate_stage(self.policy, task, run, name, split, self.rewards, saves)
 
@@ -188,7 +183,7 @@ class Session:
         if reason := why_finished(self.run):
             self._keep_result(reason)
             return
-        if self._ends_with_warm_start():
+        if self._skips("grpo"):
             say(f"The run has no GRPO steps. Give {setting_here('steps')} to train on rewards too.")
             self.warm_start()  # the policy gets its weights
             return
@@ -219,8 +214,12 @@ class Session:
             ranks.on_first(work)
         self._is_ready = True
 
-    def _ends_with_warm_start(self) -> bool:
-        return not self.run.config.steps and stages.latest(self.run.path) == "sft"
+    def _skips(self, stage: str) -> bool:
+        """Whether the run gets past a stage with the weights of the one before."""
+        path = self.run.path
+        if stage == "sft":
+            return stages.skipped_warm_start(path)
+        return stage == "grpo" and not self.run.config.steps and stages.latest(path) == "sft"
 
     def _keep_result(self, reason: str) -> None:
         from kit.model import adapter

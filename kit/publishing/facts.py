@@ -20,6 +20,7 @@ from kit.evaluation.results import paired, saved_results
 from kit.evaluation.scale import Scale, scale_of
 from kit.pictures import SHOWN
 from kit.publishing.formatting import render
+from kit.rewards.source import is_code
 from kit.runs.checkpoints import STATE
 from kit.runs.files import read_json
 from kit.runs.folder import Run
@@ -296,7 +297,7 @@ def _task_name(source: str) -> str:
 
 def _is_local(source: str) -> bool:
     is_file = source.startswith(("/", "~", ".")) or PurePath(source).suffix[1:].isalpha()
-    is_own = is_file or ".py:" in source or os.path.isdir(source)
+    is_own = is_file or is_code(source) or os.path.isdir(source)
     return is_own and "://" not in source and source not in BUILT_IN
 
 

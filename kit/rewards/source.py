@@ -13,6 +13,11 @@ from typing import Any
 from kit.types import KitError, Reward
 
 
+def is_code(source: str) -> bool:
+    """Whether a source names a Python file, with or without a name in it."""
+    return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
+
+
 def load_object(source: str) -> Any:
     """Run the file of "FILE.py:NAME" and return NAME."""
     file, _, name = source.rpartition(":")

@@ -94,6 +94,10 @@ def reached(run: Path, stage: str) -> bool:
     return bool(state.get("step") or state.get("last_step"))  # GRPO's best may be its step 0
 
 
+def skipped_warm_start(run: Path) -> bool:
+    return bool(_whole(run, "sft")) and not reached(run, "sft")
+
+
 def warm_start_begun(run: Path) -> bool:
     """Whether a warm start has been saved, or GRPO has gone on without one."""
     return bool(checkpoints.completed(run, "sft") or reached(run, "sft") or steps_taken(run))

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kit.rewards.source import is_code
 from kit.runs.record import RunRecord
 from kit.seeds import fingerprint_of
 from kit.types import KitError
@@ -21,13 +22,9 @@ from kit.types import KitError
 _UPLOADS: Mapping[str, Any] = {"mirror": "", "mirror_private": True, "report_to": "none"}
 
 
-def _is_code(name: str) -> bool:
-    return name.endswith(".py") or name.rpartition(":")[0].endswith(".py")
-
-
 def _note_of(run_id: str, name: str) -> Path:
     home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    place = str(Path(name).expanduser().resolve()) if _is_code(name) else name
+    place = str(Path(name).expanduser().resolve()) if is_code(name) else name
     return home / "grpo-kit" / "named" / fingerprint_of(run_id, place)
 
 
@@ -47,7 +44,7 @@ def loaded_by(source: str, options: Mapping[str, Any]) -> dict[str, str]:
     """Return the code and servers that loading a task would use, each with the flag to name it."""
     tools = options.get("tools") or []
     used = dict.fromkeys(map(str, [tools] if isinstance(tools, str) else tools), "--tool")
-    return used | ({source: "--task"} if _is_code(source) or source.startswith("openenv:") else {})
+    return used | ({source: "--task"} if is_code(source) or source.startswith("openenv:") else {})
 
 
 def require(record: RunRecord, used: Mapping[str, str]) -> None:

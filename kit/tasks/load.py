@@ -13,7 +13,7 @@ from typing import Any
 from kit.hardware import Hardware
 from kit.pictures import pictures_in
 from kit.rewards.scoring import as_rewards
-from kit.rewards.source import load_object
+from kit.rewards.source import is_code, load_object
 from kit.rollout import first_prompt
 from kit.tasks.data.dataset import DatasetTask
 from kit.tasks.data.presets import PRESETS
@@ -99,7 +99,7 @@ def _build(source: Any, options: Mapping[str, Any]) -> Task:
             return _build(name, {**preset, **options})
         if colon and prefix in PREFIXED:
             return _make(resolve_name(PREFIXED[prefix]), prefix, (rest,), options)
-        if source.endswith(".py") or source.rpartition(":")[0].endswith(".py"):
+        if is_code(source):
             found = load_object(source)
             if not _is_task(found):
                 raise KitError(f"{source} is not a task. Name a subclass of kit.Task, or a task.")
