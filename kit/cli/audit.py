@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kit.cli.options import Answer, Json, Prompt, Rewards, given, load_rewards
+from kit.cli.options import Accuracy, Answer, Json, Prompt, Rewards, given, load_rewards
 from kit.tasks.load import DEFAULT_TASK
 
 
@@ -20,6 +20,7 @@ def audit(
     reward: Rewards = None,
     prompt: Prompt = None,
     answer: Answer = None,
+    accuracy: Accuracy = None,
     model: Annotated[str | None, typer.Option(help="Also measure this model's replies.")] = None,
     example: Annotated[
         list[str] | None, typer.Option(help="A reply of your own to try. Repeatable.")
@@ -29,7 +30,7 @@ def audit(
     """Try rewards on right, wrong and cheating replies. Exits with 1 if it finds a problem."""
     import kit
 
-    options = given(prompt=prompt, answer=answer)
+    options = given(prompt=prompt, answer=answer, accuracy=accuracy)
     # Rewards often print, and that mustn't end up in the result.
     with contextlib.redirect_stdout(sys.stderr):
         policy = kit.load_model(model) if model else None

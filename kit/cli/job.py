@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option, Typer
 
 from kit.cli.options import (
+    Accuracy,
     Answer,
     Backend,
     ChatTemplate,
@@ -54,6 +55,7 @@ def launch(
     task: Annotated[str, Option(help="A task's name or a data file.")] = DEFAULT_TASK,
     prompt: Prompt = None,
     answer: Answer = None,
+    accuracy: Accuracy = None,
     model: Annotated[str | None, Option(help="The Hub name of a model, or of an adapter.")] = None,
     backend: Backend = None,
     load_in_4bit: LoadIn4bit = None,
@@ -91,7 +93,9 @@ def launch(
         raise KitError("--secret takes the name of an environment variable that is set.")
     with progress_output(as_json):
         options = {
-            "task_options": given(prompt=prompt, answer=answer, tools=tool or None),
+            "task_options": given(
+                prompt=prompt, answer=answer, accuracy=accuracy, tools=tool or None
+            ),
             "rewards": load_rewards(reward),
             "model": model,
             "backend": backend,

@@ -16,6 +16,10 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Prompt = Annotated[str | None, Option(help='For data: the prompt\'s column, or "{A} {B}".')]
 Answer = Annotated[str | None, Option(help="For data: the answer's column.")]
+Accuracy = Annotated[
+    str | None,
+    Option(help="For data: auto, exact, numeric, mathematical, or similarity for free text."),
+]
 Rewards = Annotated[
     list[str] | None, Option(help="FILE.py:FUNCTION, in place of the task's rewards. Repeatable.")
 ]

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from kit.cli.options import (
+    Accuracy,
     Answer,
     Backend,
     ChatTemplate,
@@ -40,6 +41,7 @@ def train(
     ] = None,
     prompt: Prompt = None,
     answer: Answer = None,
+    accuracy: Accuracy = None,
     system: Annotated[str | None, Option(help="A system message for every problem.")] = None,
     model: Annotated[
         str | None, Option(help="A Hub name or a folder. Give it again if it moved.")
@@ -80,6 +82,7 @@ def train(
     from kit.lifecycle.comparing import compare
     from kit.lifecycle.reload import task_for
     from kit.model.backend import choose
+    from kit.rewards.source import is_code
     from kit.runs.folder import Run
     from kit.tasks.load import DEFAULT_TASK
 
@@ -89,9 +92,9 @@ def train(
     saved = run.record
     source = task or (saved.task.source.source if saved.task.source else "")
     options = saved.task.source.options if saved.task.source else {}
-    columns = given(prompt=prompt, answer=answer, image=image)
+    columns = given(prompt=prompt, answer=answer, accuracy=accuracy, image=image)
     with progress_output(as_json):
-        if reward or tool or ".py:" in source or "tools" in options:
+        if reward or tool or is_code(source) or "tools" in options:
             # A user's file may import transformers, and Unsloth must be imported first.
             choose(backend or saved.environment.backend or None, bool(shard) and ranks.count() > 1)
         api.train(

@@ -50,3 +50,8 @@ def test_audit_prints_one_json_value_and_fails_on_a_problem(command, name, codes
     result = json.loads(done.stdout)
     assert [finding["code"] for finding in result["findings"]] == codes
     assert (result["ok"], done.returncode) == (not codes, len(codes))
+
+
+def test_the_way_of_marking_can_be_named(command):
+    assert "similarity" in command("audit --task quiz.csv --accuracy similarity").stdout
+    assert "is not one of: auto" in command("audit --task quiz.csv --accuracy rouge").stderr

@@ -24,7 +24,8 @@ _MOST_LABELS, _LONGEST_LABEL = 200, 60
 _LOOKED_AT = 2000  # rows
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2}|[^\x00-\u2e7f]")  # no variable, and no LaTeX command
 _CODE = re.compile(r"\d+([-/.:])\d+\1\d+")  # such as a date, which is copied and not worked out
-_SENTENCE = 4  # words
+_SENTENCE, _FREE_TEXT = 4, 8  # words
+_NOT_PROSE = re.compile(r"[=*_<>{}\[\]]|\w\(")
 
 
 def unwrapped(answer: Any) -> Any:
@@ -80,9 +81,16 @@ def working_of(row: Record) -> str:
     return next((text for text in texts if text != row["answer"]), "")
 
 
-def _is_sentence(text: str) -> bool:
+def _is_sentence(text: str, words: int = _SENTENCE) -> bool:
     ideographs = len(re.findall(r"[^\x00-\u2e7f]", text))  # these scripts have no spaces
-    return len(_WORD.findall(text)) - ideographs // 2 >= _SENTENCE
+    return len(_WORD.findall(text)) - ideographs // 2 >= words
+
+
+def are_free_text(answers: Sequence[str]) -> bool:
+    """Whether most answers are prose that could be worded in many ways, as summaries are."""
+    finals = [gold(answer) for answer in answers[:_LOOKED_AT]]
+    free = {text for text in finals if _is_sentence(text, _FREE_TEXT)}
+    return sum(not _NOT_PROSE.search(text) for text in free) > len(finals) / 2
 
 
 def kind_of(rows: Sequence[Record], labels: Sequence[str], column: str) -> Demonstrates:

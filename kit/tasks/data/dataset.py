@@ -14,9 +14,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from kit import rewards
+from kit.display import setting_here
 from kit.pictures import SHOWN, as_svg, pictures_in, without_pictures
 from kit.rewards.answers import gold, references
-from kit.tasks.data.answers import kind_of, labels_in, working_of
+from kit.tasks.data.answers import are_free_text, kind_of, labels_in, working_of
 from kit.tasks.data.columns import Template, fields_of, named
 from kit.tasks.data.messages import unusable_columns
 from kit.tasks.data.picture_cells import picture_columns, with_pictures
@@ -182,6 +183,12 @@ class DatasetTask(QuestionTask):
             notes.append(
                 "Answers that are lists of text are read as alternatives, and any one is right. "
                 "To ask for the whole list, give it as JSON text."
+            )
+        if accuracy == "auto" and are_free_text(answers):
+            doubts.append(
+                "The answers are free text, and a reply earns its accuracy only if it has the very "
+                f"same words. Unless you bring rewards of your own, set {setting_here('accuracy')} "
+                'to "similarity", which gives part marks.'
             )
         self.notes = [*table.notes, *notes, *doubts]
         self.rewards = (Reward(_CHECKS[accuracy]),) if answers else ()
