@@ -107,8 +107,7 @@ def _flops(policy: LoraPolicy) -> float:
     from kit.model.products import linear
 
     size = 8192 if policy.loaded.hardware.gpu else 1536
-    like = policy.model.get_input_embeddings().weight
-    matrix = torch.randn(size, size, dtype=like.dtype, device=like.device)
+    matrix = torch.randn(size, size, dtype=policy.engine.dtype, device=policy.engine.device)
     seconds = []
     for _ in range(6):
         start = _now()

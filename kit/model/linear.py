@@ -7,6 +7,7 @@ one. The gain of the norm before them is part of it, and so is the residual adde
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,10 +33,10 @@ def _frozen(layer: Any) -> Any:
 
 def _frozen_product(layer: Any, x: Tensor) -> Tensor:
     frozen = _frozen(layer)
-    if frozen.weight.dtype == torch.float32 != x.dtype:  # mixed precision
-        bias = None if frozen.bias is None else frozen.bias.to(x.dtype)
-        return functional.linear(x, frozen.weight.to(x.dtype), bias)
-    y: Tensor = frozen(x)
+    # Mixed precision leaves weights in fp32. On a CPU, Unsloth leaves just the biases so.
+    has_fp32 = any(p is not None and p.dtype == torch.float32 for p in (frozen.weight, frozen.bias))
+    with torch.autocast(x.device.type, x.dtype) if has_fp32 and x.itemsize < 4 else nullcontext():
+        y: Tensor = frozen(x)
     return y
 
 

@@ -42,7 +42,8 @@ def models(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module", params=["cpu", "gpu"])
 def seen(request, models, tmp_path_factory):
     folder, gpu = tmp_path_factory.mktemp(request.param), request.param == "gpu"
-    cases = {name: [model, {"precision": "fp16"} if gpu else {}] for name, model in models.items()}
+    cases = {} if gpu else {"bf16": [models["qwen2"], {"precision": "bf16"}]}
+    cases |= {name: [model, {"precision": "fp16"} if gpu else {}] for name, model in models.items()}
     command = [sys.executable, "-m", "tests.train.with_unsloth", request.param, json.dumps(cases)]
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": "",
@@ -73,6 +74,13 @@ def test_the_fast_engine_gives_the_update_of_the_plain_one_without_unsloth(seen,
     (wanted,), _ = fixed.kit_steps(plain, fixed.config(steps=1))
     tolerance = 0.03 if seen["gpu"] or name == "4-bit" else 1e-4
     assert (seen[name]["gradient"] - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize("seen", ["cpu"], indirect=True)
+def test_a_model_with_biases_keeps_the_fast_engine_in_bf16(seen):
+    assert "unsloth, bf16, fast engine" in seen["bf16"]["policy"]
+    exact = seen["qwen2"]["gradient"]
+    assert 0 < (seen["bf16"]["gradient"] - exact).norm() < 0.1 * exact.norm()
 
 
 def test_a_whole_run_with_a_teacher_loses_no_step_and_prints_no_banner(seen):
