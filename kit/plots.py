@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,13 @@ class _Panel:
     lines: Callable[[History], Mapping[str, Values]]
     share: bool = False
     legend: bool = False
+    supervised: bool = False
+
+    def stage_of(self, log: History) -> History:
+        return log.warm_start or log if self.supervised else log
+
+    def has_data(self, log: History) -> bool:
+        return bool(self.lines(self.stage_of(log)))
 
 
 def _series(*names: str) -> Callable[[History], Mapping[str, Values]]:
@@ -62,6 +69,10 @@ def _validation(log: History) -> Mapping[str, Values]:
     return {"validation": log.validation[1]} if len(log.validation[1]) else {}
 
 
+def _supervised_loss(log: History) -> Mapping[str, Values]:
+    return {} if log.is_rl else _series("loss")(log)
+
+
 _REWARD = _Panel("Reward", _series("reward"))
 _VALIDATION = _Panel("Validation score", _validation)
 _LEVEL = _Panel("Curriculum level", _unless_zero("level"))
@@ -74,7 +85,7 @@ _DETAILS = (
     _Panel("Entropy", _series("entropy")),
     _Panel("Share of each verb", lambda log: log.verbs, share=True, legend=True),
     _LEVEL,
-    _Panel("Loss", lambda log: {} if log.is_rl else _series("loss")(log)),
+    _Panel("Supervised loss", _supervised_loss, supervised=True),
 )
 
 
@@ -82,7 +93,7 @@ def _panels(logs: Mapping[str, History]) -> list[_Panel]:
     """Return the panels that have data."""
     names = dict.fromkeys(name for log in logs.values() for name in log.components)
     every = [_REWARD, _VALIDATION, *map(_component, list(names)[:_MOST_LINES]), *_DETAILS]
-    return [panel for panel in every if any(panel.lines(log) for log in logs.values())]
+    return [panel for panel in every if any(map(panel.has_data, logs.values()))]
 
 
 def plot(*runs: Source, save: str | os.PathLike[str] | None = None) -> Figure | None:
@@ -96,7 +107,14 @@ def plot(*runs: Source, save: str | os.PathLike[str] | None = None) -> Figure | 
 
 
 def logs_of(runs: Mapping[str, Source]) -> dict[str, History]:
-    return {name: history(read(run)[0]) for name, run in runs.items()}
+    """Runs that are compared may differ most in their warm starts, so those are shown too."""
+
+    def log_of(run: Source) -> History:
+        rows = read(run)[0]
+        taught = [row for row in rows if row.get("stage") == "sft"] if len(runs) > 1 else []
+        return replace(history(rows), warm_start=history(taught) if taught else None)
+
+    return {name: log_of(run) for name, run in runs.items()}
 
 
 def plot_named(runs: Mapping[str, Source], save: str | os.PathLike[str] | None) -> Figure | None:
@@ -158,11 +176,11 @@ def figure(logs: Mapping[str, History], until: int = 0, panels: Sequence[_Panel]
         hspace=0.42,
     )
     units = " or ".join(sorted({log.unit for log in logs.values()}))
-    last = max(float(log.steps.max(initial=max(until, 1))) for log in logs.values())
     for index, panel in enumerate(panels):
         axes = drawn.add_subplot(grid[index])
-        _draw(axes, panel, list(logs.values()))
-        axes.set_xlim(0, last * 1.02)
+        _draw(axes, panel, [panel.stage_of(log) for log in logs.values()])
+        shown = map(panel.stage_of, filter(panel.has_data, logs.values()))
+        axes.set_xlim(0, 1.02 * max(until, 1, *(log.steps.max(initial=1) for log in shown)))
         if index >= len(panels) - columns:
             axes.set_xlabel(units, fontsize=9)
     if len(logs) > 1:

@@ -17,7 +17,7 @@ def titles(figure):
 
 def test_only_panels_with_data_are_drawn():
     assert titles(kit.plot([{"step": 1, "reward": 0.5}])) == ["Reward"]
-    assert titles(kit.plot([{"step": 1, "loss": 0.5}])) == ["Loss"]
+    assert titles(kit.plot([{"step": 1, "loss": 0.5}])) == ["Supervised loss"]
     every = titles(kit.plot(broken(healthy(40), 30, 40, {"level": 1, "kl": "nan"})))
     assert len(every) == 11 and {"Reward ± std", "Curriculum level", "KL"} <= set(every)
 
@@ -52,6 +52,18 @@ def test_runs_are_overlaid_and_saved_with_their_names_as_text(tmp_path):
     assert ElementTree.parse(tmp_path / "new" / "both.svg").getroot().tag.endswith("svg")
     kit.plot(*runs, save=tmp_path / "both.PNG")
     assert (tmp_path / "both.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_compared_runs_show_their_warm_starts_on_steps_of_their_own():
+    def taught(loss, steps):
+        return [{"stage": "sft", "step": n, "loss": loss} for n in range(1, steps + 1)]
+
+    rewarded = taught(2.0, 7) + [{"stage": "grpo", "step": n, "reward": 0.5} for n in (1, 2)]
+    figure = kit.plot(taught(1.0, 5), rewarded)
+    assert titles(figure) == ["Reward", "Supervised loss"]
+    assert [list(line.get_ydata()) for line in figure.axes[1].lines] == [[1] * 5, [2] * 7]
+    assert [round(axes.get_xlim()[1]) for axes in figure.axes] == [2, 7]
+    assert titles(kit.plot(rewarded)) == ["Reward"]
 
 
 def test_mistakes_name_their_cause(tmp_path):

@@ -49,6 +49,7 @@ class History:
     repeated: int = 0
     skipped: int = 0
     changes: tuple[int, ...] = ()
+    warm_start: History | None = None  # for a plot that shows it beside the later rows
 
     def __len__(self) -> int:
         return len(self.steps)

@@ -188,7 +188,7 @@ def test_a_tables_page_hands_over_the_model_and_explains_itself(browser, space):
         assert page.locator(".labels li").all_inner_texts() == ["<i>title", "image"]
         assert page.locator("[data-stage=base] .flag").inner_text() == "Not one of the labels."
         assert page.locator("[data-stage=grpo] .flag").is_hidden()
-        assert page.locator("#curves img").first.get_attribute("alt").startswith("Loss")
+        assert page.locator("#curves img").first.get_attribute("alt").startswith("Supervised loss")
         use, again = (page.locator(f"#{name}").inner_text() for name in ("use", "reproduce"))
         assert "llama-cli --model model.gguf" in use and "About {Subject}: {Body}" in use
         assert (space / page.locator("#use a").get_attribute("href")).is_file()
