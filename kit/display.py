@@ -31,6 +31,10 @@ def how_to_turn_on(argument: str, *fields: str) -> str:
     return f"pass {argument}=True" + f" (--{argument.replace('_', '-')})" * (not in_notebook())
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds / 60:.1f} minutes" if seconds >= 60 else f"{seconds:.0f} seconds"
+
+
 def setting_here(name: str) -> str:
     """Name a setting as the notebook's forms have it, if they do."""
     if field := _field(name.upper()):

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Iterable
 
 from kit import templating
+from kit.display import duration
 from kit.evaluation.scale import number
 
 
 def render(template: str, /, **values: object) -> str:
     """Fill in a template from publishing/templates, which may call the functions named here."""
-    helpers = {"number": number, "md": escape_markdown, "fenced": fenced}
+    helpers = {"number": number, "md": escape_markdown, "fenced": fenced, "duration": duration}
     return templating.render(f"publishing/templates/{template}", **helpers, **values)
 
 

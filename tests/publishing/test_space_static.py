@@ -67,6 +67,19 @@ def test_a_phone_shows_the_figures_curves_and_findings_and_loads_nothing_else(
     assert not overflows(page)
 
 
+def test_each_stage_keeps_its_own_validation_curve(visit, tmp_path):
+    path = text_run(tmp_path / "run")
+    info = json.loads((path / "run.json").read_text())
+    write_json(path / "run.json", info | {"config": info["config"] | {"demonstrations": "expert"}})
+    rows = [{"stage": "sft", "step": n, "loss": 1 / n, "validation": 0.1 * n} for n in (1, 2)]
+    rows += [row | {"validation": 0.9} for row in kit.Run(path).metrics()]
+    (path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    page = visit(kit.publish(path, folder=tmp_path / "site").folder)
+    taught, rewarded = page.locator(".curves").all()
+    own = (part.get_by_alt_text("Validation").get_attribute("src") for part in (taught, rewarded))
+    assert len(set(own)) == 2 and taught.get_by_alt_text("loss").count() == 1
+
+
 def test_the_replay_opens_on_the_median_problem_and_steps_through_every_stage(
     visit, run, published
 ):

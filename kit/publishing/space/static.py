@@ -53,8 +53,7 @@ def space_files(
     if log and curves:
         files[CURVES] = plots.png(plots.figure({"run": log}))
     taught = [row for row in run.metrics() if row.get("stage") == "sft"]
-    if is_taught := bool(taught) and facts.record.config.demonstrations == "expert":
-        curves = plots.panel_pictures(history(taught)) | curves
+    is_taught = taught and facts.record.config.demonstrations == "expert"
     script = (_TEMPLATES / "space.js").read_text("utf-8")
     links = {"ask": "Ask the model"} if browser else {}
     links |= {"replay": "Watch it work"} if facts.episodes else {}
@@ -70,7 +69,7 @@ def space_files(
         axis=axis,
         replay=replay_of(facts),
         curves=curves,
-        has_warm_start_curve=is_taught,
+        warm_start_curves=plots.panel_pictures(history(taught)) if is_taught else {},
         weights="gguf" if is_held else weights,
         usage=usage(facts, "adapter", "model", base=None if facts.model_on_hub else "base"),
         notebooks=[(name, colab_link(home, name)) for name in notebooks],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import fmean
 
+from kit.display import duration
 from kit.train.planning.planner import Planner
 from kit.train.planning.teaching import CHECKS_TO_STALL
 
@@ -106,10 +107,6 @@ def _test(planner: Planner) -> str:
 def _time(planner: Planner) -> str:
     if not planner.timed:
         return ""
-    parts = ", ".join(f"{name} {_duration(part)}" for name, part in planner.seconds.items())
+    parts = ", ".join(f"{name} {duration(part)}" for name, part in planner.seconds.items())
     sooner = ", or less if GRPO stops early" if planner.config.patience else ""
-    return f"about {_duration(sum(planner.seconds.values()))}{sooner} ({parts})."
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 60:.1f} minutes" if seconds >= 60 else f"{seconds:.0f} seconds"
+    return f"about {duration(sum(planner.seconds.values()))}{sooner} ({parts})."
