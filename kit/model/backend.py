@@ -19,13 +19,13 @@ _RESTART = "Restart Python (in Colab: Runtime > Restart session)"
 
 # On import, torchao warns about its own enums and bitsandbytes about an unused kernel. On a GPU,
 # Unsloth prints a banner each time that any trainer starts. SmolVLM's config warns about
-# a default that it doesn't use, and a trainer about the padding token that the kit gives it.
+# a default that it doesn't use, and a trainer about copying the tokenizer's special tokens.
 _NOISE = {
     "torch.utils._pytree": "an Enum subclass",
     "bitsandbytes.backends.cpu.ops": "gemm_4bit",
     "transformers.configuration_utils": "and 31999), got 128002",
     "transformers.trainer": "==((====))==",
-    "transformers.trainer_utils": "Updated tokens: {'pad_token_id'",
+    "transformers.trainer_utils": "new PAD/BOS/EOS tokens",
 }
 
 
