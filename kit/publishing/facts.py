@@ -70,7 +70,7 @@ class Facts:
     warm_started: bool
     steps: int
     adapter_step: int  # may be earlier than `steps`, as when that step validated best
-    minutes: float
+    seconds: float
     diagnosis: str
     findings: list[Mapping[str, Any]]
 
@@ -257,7 +257,7 @@ def facts_of(run: Run) -> Facts:
         warm_started=warm_started,
         steps=steps,
         adapter_step=(read_json(run.path / "adapter" / STATE) or {}).get("step", steps),
-        minutes=sum(float(row.get("step_time", 0)) for row in rows) / 60,
+        seconds=sum(float(row.get("step_time", 0)) for row in rows),
         diagnosis=f"The log has {diagnosis.summary} {diagnosis.verdict}" if diagnosis else "",
         findings=redact([finding.as_json() for finding in diagnosis.findings] if diagnosis else []),
     )
