@@ -26,6 +26,7 @@ from kit.rewards.scoring import as_rewards
 from kit.runs import stages
 from kit.runs.folder import Run, existing, why_finished
 from kit.tasks import leaks
+from kit.tasks.as_saved import as_saved
 from kit.tasks.load import default_model
 from kit.tasks.mixture import parts_of
 from kit.teacher import Teacher
@@ -73,8 +74,8 @@ def evaluate(
         config = Config()
         if like is not None:
             like = existing(like)
-            config, rewards = like.config, rewards or recorded_rewards(like, task)
-            task = leaks.unseen(leaks.split_as_before(task, like.record.task), like.path)
+            config, task = like.config, leaks.unseen(as_saved(task, like.record.task), like.path)
+            rewards = rewards or recorded_rewards(like, task)
         with stopping_quietly():
             shown = few_shot(policy, task, shots) if shots else policy
             given = _checked(task, rewards) if rewards else []

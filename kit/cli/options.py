@@ -18,7 +18,7 @@ Prompt = Annotated[str | None, Option(help='For data: the prompt\'s column, or "
 Answer = Annotated[str | None, Option(help="For data: the answer's column.")]
 Accuracy = Annotated[
     str | None,
-    Option(help="For data: auto, exact, numeric, mathematical, or similarity for free text."),
+    Option(help="For data: exact, numeric, mathematical or similarity. Default: auto"),
 ]
 Rewards = Annotated[
     list[str] | None, Option(help="FILE.py:FUNCTION, in place of the task's rewards. Repeatable.")

@@ -54,6 +54,7 @@ def describe(policy: LoraPolicy, task: Task, saved: RunRecord) -> dict[str, Any]
             source=TaskSource(**task.source) if task.source else None,
             fingerprint=str(task.fingerprint),
             split_by_wording=saved.task.split_by_wording,
+            matches_free_text=saved.task.matches_free_text,
             pictures=bool(policy.renderer.vision) and shows_pictures(task),
             rows=task.size("train") or 0,
             system=task.system,

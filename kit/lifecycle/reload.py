@@ -8,8 +8,8 @@ from typing import Any
 
 from kit.runs import trust
 from kit.runs.folder import Run
+from kit.tasks.as_saved import as_saved
 from kit.tasks.data.dataset import DatasetTask
-from kit.tasks.leaks import split_as_before
 from kit.tasks.load import DEFAULT_TASK, load_task, reload_task
 from kit.types import KitError, Task
 
@@ -22,12 +22,12 @@ def task_for(run: Run, name: str | None = None, **options: Any) -> Task:
         trust.require(run.record, trust.loaded_by("" if name else saved.source, unnamed))
         options = saved.options | options
         task = reload_task({"source": saved.source, "options": options}, name)
-        task = split_as_before(task, run.record.task)
+        task = as_saved(task, run.record.task)
         # A run from before label columns were recognised goes on without one, as it began.
         older = not run.record.task.columns and isinstance(task, DatasetTask)
         if older and task.fingerprint != run.record.task.fingerprint and "answer" not in options:
             bare = reload_task({"source": saved.source, "options": options | {"answer": ""}}, name)
-            bare = split_as_before(bare, run.record.task)
+            bare = as_saved(bare, run.record.task)
             return bare if bare.fingerprint == run.record.task.fingerprint else task
         return task
     if not name and run.record.task.name:

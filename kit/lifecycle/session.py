@@ -26,6 +26,7 @@ from kit.runs.folder import Run, why_finished
 from kit.runs.record import Probe
 from kit.runs.register import register
 from kit.tasks import leaks
+from kit.tasks.as_saved import as_saved, rewards_as_saved
 from kit.types import Reward, Task
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Session:
 
         with ExitStack() as stack:
             run.config, saved = ranks.on_first(begin)  # the mirror or the record may settle it
-            self.task = leaks.split_as_before(self.task, saved.task)
+            self._follow(saved.task)
             policy.budget.tokens = run.config.batch_tokens or policy.budget.tokens
             follow(policy, run)
             self._remember_rewards(saved.id)
@@ -88,6 +89,9 @@ class Session:
             except RewardError:  # a later evaluation shouldn't fall back on broken rewards
                 run.rewards = policy.rewards_by_run[saved.id] = ()
                 raise
+
+    def _follow(self, saved: record.TaskRecord) -> None:
+        self.task, self.given = as_saved(self.task, saved), rewards_as_saved(self.given, saved)
 
     def _remember_rewards(self, run_id: str) -> None:
         """A function from a notebook's cell can't be saved, so the run and the policy hold it."""
@@ -100,7 +104,8 @@ class Session:
 
     def _register(self, purpose: Purpose) -> None:
         policy, run, saved = self.policy, self.run, self.run.record
-        task = leaks.split_as_before(self.task, saved.task)
+        self._follow(saved.task)
+        task = self.task
         if not task.exploration:
             run.given["exploration"] = "off"
             run.read_settings()

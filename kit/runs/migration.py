@@ -16,7 +16,7 @@ def migrated(saved: dict[str, Any], evaluated_levels: int) -> dict[str, Any]:
     """Raises TypeError if a part has the wrong shape."""
     was, task, config = saved["format"], {**saved.get("task", {})}, {**saved.get("config", {})}
     new = saved | {"format": 4, "task": task, "config": config}
-    task["split_by_wording"] = True
+    task["split_by_wording"] = task["matches_free_text"] = True
 
     if was == 1:  # it knew a user's code by a hash of bytecode, which nothing can be compared with
         task["fingerprint_has_code"] = True

@@ -53,6 +53,7 @@ class TaskRecord(_Part):
     fingerprint: str = ""  # of the task's data
     fingerprint_has_code: bool = False  # as it did in format 1, for a user's own environment
     split_by_wording: bool = False  # before format 4, a prompt's wording chose its row's split
+    matches_free_text: bool = False  # and accuracy="auto" never gave part marks
     pictures: bool = False  # whether its prompts have some
     rows: int = 0  # to train on; 0 if they never run out, or weren't recorded
     system: str | None = ""

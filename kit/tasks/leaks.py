@@ -8,32 +8,15 @@ has ever been in its training split. Generated tasks need none of this: their sp
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from pathlib import Path
 
 from kit.runs.files import read_json, write_json
-from kit.runs.record import TaskRecord
 from kit.seeds import fingerprint_of
 from kit.tasks.data.dataset import DatasetTask
-from kit.tasks.mixture import Mixture
-from kit.tasks.tools import ToolTask
+from kit.tasks.load import with_tables
 from kit.types import KitError, Task
 
 FILE = "trained.json"
-
-
-def _with_tables(task: Task, change: Callable[[DatasetTask], DatasetTask]) -> Task:
-    """Return the task with each table in it changed, however it is wrapped."""
-    if isinstance(task, Mixture):
-        return task.with_parts({name: _with_tables(p, change) for name, p in task.parts.items()})
-    if isinstance(task, ToolTask):
-        return task.around(_with_tables(task.task, change))
-    return change(task) if isinstance(task, DatasetTask) else task
-
-
-def split_as_before(task: Task, saved: TaskRecord) -> Task:
-    """Return the task with the splits that a saved run has."""
-    return _with_tables(task, DatasetTask.split_by_wording) if saved.split_by_wording else task
 
 
 def note_training(task: Task, run_path: Path) -> None:
@@ -45,7 +28,7 @@ def note_training(task: Task, run_path: Path) -> None:
         known.update(*map(table.ids_of, table.splits["train"]))
         return table
 
-    _with_tables(task, note)
+    with_tables(task, note)
     if len(known) > count:
         write_json(run_path / FILE, sorted(known))
 
@@ -56,7 +39,7 @@ def unseen(task: Task, run_path: Path, testing: bool = True) -> Task:
     If it is for `testing`, and not only for validation, say how many test questions that leaves.
     """
     trained = set(read_json(run_path / FILE) or ())
-    return _with_tables(task, lambda table: _without(table, trained, testing))
+    return with_tables(task, lambda table: _without(table, trained, testing))
 
 
 def _without(task: DatasetTask, trained: set[str], testing: bool) -> DatasetTask:

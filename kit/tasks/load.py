@@ -85,6 +85,20 @@ def shows_pictures(task: Task) -> bool:
     return False
 
 
+def with_layers(task: Task, change: Callable[[Task], Task]) -> Task:
+    """Return the task with each task inside it changed, and then itself."""
+    if isinstance(task, Mixture):
+        task = task.with_parts({name: with_layers(p, change) for name, p in task.parts.items()})
+    elif isinstance(task, ToolTask):
+        task = task.around(with_layers(task.task, change))
+    return change(task)
+
+
+def with_tables(task: Task, change: Callable[[DatasetTask], Task]) -> Task:
+    """Return the task with each table in it changed, however it is wrapped."""
+    return with_layers(task, lambda one: change(one) if isinstance(one, DatasetTask) else one)
+
+
 def default_model(task: Task) -> str:
     return Hardware.default_vision_model if shows_pictures(task) else Hardware.default_model
 

@@ -68,9 +68,7 @@ class Mixture(Task):
         # One part's bare answers are reason enough for a mixture to have no warm start.
         mixed: Demonstrates = "answers" if "answers" in kinds else "replies"
         self.demonstrates = kinds.pop() if len(kinds) == 1 else mixed
-        score_names = {task.score_name for task in tasks}
-        self.score_name = score_names.pop() if len(score_names) == 1 else "score"
-        self.fingerprint = _fingerprint(parts)
+        self.score_name, self.fingerprint = _score_name(parts), _fingerprint(parts)
         self.rewards = tuple(
             replace(reward, name=f"{name}_{reward.name}", task=name)
             for name, task in parts.items()
@@ -82,7 +80,8 @@ class Mixture(Task):
         if parts == self.parts:
             return self
         other = copy.copy(self)
-        other.parts, other.fingerprint = dict(parts), _fingerprint(parts)
+        other.parts = dict(parts)
+        other.score_name, other.fingerprint = _score_name(parts), _fingerprint(parts)
         return other
 
     def _inner(self, problem: Problem) -> tuple[str, Task, Problem]:
@@ -123,6 +122,11 @@ class Mixture(Task):
     def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool | None:
         own = {name: value for name, value in scores.items() if value is not None}
         return self.parts[sample.columns["task"]].solved(sample, own or scores)
+
+
+def _score_name(parts: Mapping[str, Task]) -> str:
+    names = {task.score_name for task in parts.values()}
+    return names.pop() if len(names) == 1 else "score"
 
 
 def _fingerprint(parts: Mapping[str, Task]) -> str:

@@ -96,7 +96,7 @@ class ToolTask(Task):
         if task is self.task:
             return self
         other = copy.copy(self)
-        other.task = task
+        other.task, other.score_name = task, task.score_name
         other.fingerprint = other._fingerprint()
         return other
 

@@ -6,7 +6,8 @@ Release 0.1.0 wrote saved/format-1. Each run was made from inside saved/, with
         --groups 2 --group-size 2 --warmup-steps 0 --warm-start-steps 1 --warm-start-batch 1
         --max-new-tokens 2 --eval-episodes 2 --validate-every 2 --validation-episodes 1
 
-and the arguments in RUNS.
+and the arguments in RUNS. The other formats came from the releases that wrote them, and
+format-3/notes from `--task notes.csv --schedule smoke`.
 """
 
 import shutil
@@ -15,9 +16,13 @@ from pathlib import Path
 import pytest
 
 import kit
+from kit import api
+from kit.publishing.export.quantized import Conversion
+from kit.publishing.facts import facts_of
 from kit.runs import checkpoints, stages
 from kit.runs.files import read_json, write_json
 from kit.runs.register import register
+from kit.tasks.data.dataset import DataWarning
 from tests.runs.editing import update
 
 SAVED = Path(__file__).with_name("saved")
@@ -55,6 +60,33 @@ def test_a_saved_run_trains_on_with_no_change_reported(folder, command, tmp_path
     assert "optimism" in run.metrics()[-1]
     assert ("older exploration rule" in output) == (folder == "format-3/data")
     assert checkpoints.state_of(stages.weights_of(run.path, "grpo"))["step"] == 3
+
+
+@pytest.fixture
+def notes(tmp_path, tiny_model, monkeypatch):
+    """A run on free text, from when that was marked word for word."""
+    monkeypatch.chdir(shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True))
+    run = kit.Run("format-3/notes")
+    update(run, model=run.info["model"] | {"name": str(tiny_model), "fingerprint": ""})
+    with pytest.warns(DataWarning, match="A run in a new folder gives part marks"):
+        yield kit.Run(run.path, steps=3)
+
+
+@pytest.mark.parametrize("how", ["command", "python", "python, with the task's rewards"])
+def test_a_saved_run_on_free_text_keeps_its_marking(notes, command, how):
+    task = kit.load_task("notes.csv")
+    if how == "command":
+        assert command("train", "--out", notes.path, "--steps", 3)[0] == 0
+    else:
+        api.train(task, notes, rewards=[*task.rewards] if "rewards" in how else None)
+    assert task.score_name == "similarity" and notes.evaluations()["score"] == "accuracy"
+    assert notes.metrics()[-1]["step"] == 3 and notes.record.changes == []
+    assert [reward.name for reward in notes.record.rewards] == ["accuracy"]
+
+
+def test_a_saved_runs_gguf_file_is_scored_on_that_runs_split_and_marking(notes):
+    task = Conversion(notes, facts_of(notes), kit.load_task("notes.csv"), "f16").task
+    assert (task.fingerprint, task.score_name) == (notes.record.task.fingerprint, "accuracy")
 
 
 def test_a_run_saved_under_the_older_exploration_rule_says_so(tmp_path):

@@ -76,20 +76,3 @@ def test_the_preview_counts_labels_and_points_out_one_that_differs_in_case():
     task = kit.load_task([{"text": f"Case {n}", "label": x} for n, x in enumerate(labels)])
     assert "refund (30), repair (20), Refund (2)" in str(task)
     assert "'refund' (30) and 'Refund' (2) differ only in case" in str(task)
-
-
-@pytest.mark.parametrize(
-    ("answer", "options", "is_warned"),
-    [
-        ("The customer in case {} wants the lamp to be sent again.", {}, True),
-        ("これは{}番目の問い合わせに対する担当者からの返事です", {}, True),
-        ("The customer in case {} wants the lamp to be sent again.", {"accuracy": "exact"}, False),
-        ("The customer wants the lamp to be sent again.", {}, False),
-        ("First add one to the number that we have, and then stop.\n#### {}", {}, False),
-        ("SELECT name FROM people WHERE the age of each one = {}", {}, False),
-        ("Room {} on the left", {}, False),
-    ],
-)
-def test_free_text_is_told_how_to_get_part_marks(recwarn, answer, options, is_warned):
-    task = kit.load_task(table(answer.format), **options)
-    assert ('"similarity"' in str(task), len(recwarn)) == (is_warned, is_warned)

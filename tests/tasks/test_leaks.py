@@ -3,6 +3,7 @@ import pytest
 import kit
 from kit.runs import record
 from kit.tasks import leaks
+from kit.tasks.as_saved import as_saved
 
 ROWS = [{"question": f"What is {n} + 7?", "answer": n + 7} for n in range(100)]
 
@@ -91,7 +92,7 @@ def test_a_trained_row_stays_out_when_its_prompt_is_reworded_too(tmp_path):
 def test_a_run_of_an_earlier_release_keeps_its_split():
     task = kit.load_task(NOTES, prompt="Sort: {text}", held_out=5)
     saved = record.parse({"format": 3}, "here").task
-    older = leaks.split_as_before(task, saved)
+    older = as_saved(task, saved)
     assert (ids(older, "test"), older.fingerprint) == ([24, 71, 64, 26, 3], "e7a1413fdd318222")
     assert ids(task, "test") != ids(older, "test")
-    assert leaks.split_as_before(task, record.TaskRecord()) is task
+    assert as_saved(task, record.TaskRecord()) is task

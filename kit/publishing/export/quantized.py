@@ -29,6 +29,7 @@ from kit.runs.files import read_json
 from kit.runs.folder import Run
 from kit.secrets import redact
 from kit.tasks import leaks
+from kit.tasks.as_saved import as_saved
 from kit.types import KitError, Policy, Task
 
 FILE = "model.gguf"
@@ -60,7 +61,7 @@ class Conversion:
                 "llama.cpp's llama-quantize makes the others from f16."
             )
         self.run, self.facts, self.quantization = run, facts, quantization
-        self.task = task and leaks.unseen(task, run.path)
+        self.task = task and leaks.unseen(as_saved(task, facts.record.task), run.path)
         if task:
             self.form = form_of(task) if task.max_turns == 1 else None
         else:

@@ -24,8 +24,7 @@ _MOST_LABELS, _LONGEST_LABEL = 200, 60
 _LOOKED_AT = 2000  # rows
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2}|[^\x00-\u2e7f]")  # no variable, and no LaTeX command
 _CODE = re.compile(r"\d+([-/.:])\d+\1\d+")  # such as a date, which is copied and not worked out
-_SENTENCE, _FREE_TEXT = 4, 8  # words
-_NOT_PROSE = re.compile(r"[=*_<>{}\[\]]|\w\(")
+_SENTENCE = 4  # words
 
 
 def unwrapped(answer: Any) -> Any:
@@ -67,7 +66,7 @@ def labelled_text(rows: Sequence[Record], columns: Sequence[str]) -> str:
 
     def is_text(name: str) -> bool:
         cells = [row.get(name) for row in rows[:_LOOKED_AT]]
-        texts = {cell for cell in cells if isinstance(cell, str) and _is_sentence(cell)}
+        texts = {cell for cell in cells if isinstance(cell, str) and is_sentence(cell)}
         return len(texts) > len(cells) / 2
 
     found = list(filter(is_text, columns))
@@ -77,20 +76,13 @@ def labelled_text(rows: Sequence[Record], columns: Sequence[str]) -> str:
 def working_of(row: Record) -> str:
     """Return a worked solution that a row has beside its answer."""
     cells = (row[name] for name in named(row, _WORKINGS))
-    texts = (cell.strip() for cell in cells if isinstance(cell, str) and _is_sentence(cell))
+    texts = (cell.strip() for cell in cells if isinstance(cell, str) and is_sentence(cell))
     return next((text for text in texts if text != row["answer"]), "")
 
 
-def _is_sentence(text: str, words: int = _SENTENCE) -> bool:
+def is_sentence(text: str, words: int = _SENTENCE) -> bool:
     ideographs = len(re.findall(r"[^\x00-\u2e7f]", text))  # these scripts have no spaces
     return len(_WORD.findall(text)) - ideographs // 2 >= words
-
-
-def are_free_text(answers: Sequence[str]) -> bool:
-    """Whether most answers are prose that could be worded in many ways, as summaries are."""
-    finals = [gold(answer) for answer in answers[:_LOOKED_AT]]
-    free = {text for text in finals if _is_sentence(text, _FREE_TEXT)}
-    return sum(not _NOT_PROSE.search(text) for text in free) > len(finals) / 2
 
 
 def kind_of(rows: Sequence[Record], labels: Sequence[str], column: str) -> Demonstrates:
@@ -100,7 +92,7 @@ def kind_of(rows: Sequence[Record], labels: Sequence[str], column: str) -> Demon
     def kind(row: Record) -> Demonstrates:
         text = references(row["answer"])[0]
         worked = working_of(row) or len(text) > len(gold(text)) + 20
-        if worked or (not labels and (_is_sentence(text) or text.startswith(("{", "[{")))):
+        if worked or (not labels and (is_sentence(text) or text.startswith(("{", "[{")))):
             return "replies"
         if labels and (_WORD.search(text) or named([column], LABEL_COLUMNS)):
             return "labels"

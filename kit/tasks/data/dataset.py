@@ -17,8 +17,9 @@ from kit import rewards
 from kit.display import setting_here
 from kit.pictures import SHOWN, as_svg, pictures_in, without_pictures
 from kit.rewards.answers import gold, references
-from kit.tasks.data.answers import are_free_text, kind_of, labels_in, working_of
+from kit.tasks.data.answers import kind_of, labels_in, working_of
 from kit.tasks.data.columns import Template, fields_of, named
+from kit.tasks.data.free_text import ChosenSimilarity, are_near_copies, are_prose
 from kit.tasks.data.messages import unusable_columns
 from kit.tasks.data.picture_cells import picture_columns, with_pictures
 from kit.tasks.data.records import ColumnMap, build_record, map_columns, prompt_text
@@ -115,6 +116,23 @@ def _hold_out_only_numbers(splits: dict[str, list[Record]], name: str) -> list[s
     return [f"Left out {dropped} held-out row(s) whose answer isn't a number."] if dropped else []
 
 
+def _marking(accuracy: str, training: Sequence[Record]) -> tuple[Reward, list[str]]:
+    """Return the table's own reward, and a note on any choice that `auto` had to make."""
+    rows = [row for row in training if row["answer"] is not None]
+    if accuracy != "auto" or not are_prose(rows):
+        return Reward(_CHECKS[accuracy]), []
+    if are_near_copies(rows):
+        return Reward(rewards.accuracy), [
+            "The answers differ little from their prompts or from one another, so a reply is right "
+            f"only with the same words. For part marks, set {setting_here('accuracy')} to "
+            '"similarity".'
+        ]
+    return ChosenSimilarity(rewards.similarity), [
+        "The answers are free text, so a reply earns part marks for its similarity to the answer. "
+        f'To ask for the same words, set {setting_here("accuracy")} to "exact".'
+    ]
+
+
 def _check_options(accuracy: str, held_out: object, **counts: object) -> None:
     if accuracy not in _CHECKS:
         raise KitError(f"accuracy={accuracy!r} is not one of: {', '.join(_CHECKS)}.")
@@ -184,15 +202,10 @@ class DatasetTask(QuestionTask):
                 "Answers that are lists of text are read as alternatives, and any one is right. "
                 "To ask for the whole list, give it as JSON text."
             )
-        if accuracy == "auto" and are_free_text(answers):
-            doubts.append(
-                "The answers are free text, and a reply earns its accuracy only if it has the very "
-                f"same words. Unless you bring rewards of your own, set {setting_here('accuracy')} "
-                'to "similarity", which gives part marks.'
-            )
-        self.notes = [*table.notes, *notes, *doubts]
-        self.rewards = (Reward(_CHECKS[accuracy]),) if answers else ()
-        if not answers or accuracy == "similarity":
+        check, remarks = _marking(accuracy, self.splits["train"])
+        self.notes = [*table.notes, *notes, *remarks, *doubts]
+        self.rewards = (check,) if answers else ()
+        if not answers or check.function is rewards.similarity:
             self.score_name = "similarity" if answers else "reward"
         lengths = sorted(map(len, answers)) or [0]
         self.max_new_tokens = max_new_tokens or min(
@@ -243,7 +256,8 @@ class DatasetTask(QuestionTask):
     def demonstrate(self, env: Any, rng: random.Random, expert: bool) -> str | None:
         """A good reply is the row's worked solution, if it has one, ending in its answer."""
         problem, reply = env.problem, super().demonstrate(env, rng, expert)
-        if not (expert and reply and (working := working_of(problem.data))):
+        working = "" if self.score_name == "similarity" else working_of(problem.data)
+        if not (expert and reply and working):
             return reply
         if not self.reply and self.mark(problem, working) == 1:
             return working
