@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from kit.diagnosis.history import History, Values, history
+from kit.diagnosis.history import History, Values, history, warm_start_history
 from kit.diagnosis.read import Source, read
 from kit.display import in_notebook, publish
 from kit.runs.folder import labels_of
@@ -111,8 +111,8 @@ def logs_of(runs: Mapping[str, Source]) -> dict[str, History]:
 
     def log_of(run: Source) -> History:
         rows = read(run)[0]
-        taught = [row for row in rows if row.get("stage") == "sft"] if len(runs) > 1 else []
-        return replace(history(rows), warm_start=history(taught) if taught else None)
+        taught = warm_start_history(rows) if len(runs) > 1 else None
+        return replace(history(rows), warm_start=taught)
 
     return {name: log_of(run) for name, run in runs.items()}
 

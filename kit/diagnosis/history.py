@@ -116,6 +116,11 @@ def history(rows: Sequence[LogEntry], record: RunRecord | None = None) -> Histor
     )
 
 
+def warm_start_history(rows: Sequence[LogEntry]) -> History | None:
+    taught = [row for row in rows if row.get("stage") == "sft"]
+    return history(taught) if taught else None
+
+
 def _changes(steps: Values, components: list[Mask], record: RunRecord | None) -> tuple[int, ...]:
     """Return the rows at which a run recorded a change, or a reward came or went for good."""
     rows = {

@@ -169,3 +169,14 @@ def test_the_arms_train_in_the_precision_that_is_given(command, tiny_model, trai
     given = "--task lookup --arm kit --minutes 0.001 --eval-episodes 2 --groups 1 --precision bf16"
     assert command("bench", "--learning", "--model", tiny_model, *given.split())[0] == 0
     assert kit.Run(FOLDER / "lookup" / "kit").record.environment.precision == "bf16"
+
+
+def test_a_folder_refuses_arms_once_the_machines_usual_precision_differs(
+    command, tiny_model, trained, monkeypatch
+):
+    given = f"--model {tiny_model} --task lookup --minutes 0.001 --eval-episodes 2 --groups 1"
+    assert command("bench", "--learning", *given.split(), "--arm", "kit")[0] == 0
+    monkeypatch.setattr("kit.hardware.Hardware.precision", "bf16")
+    assert (
+        "'precision': 'fp32'" in command("bench", "--learning", *given.split(), "--arm", "off")[0]
+    )

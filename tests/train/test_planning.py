@@ -2,6 +2,7 @@
 
 import random
 import types
+from pathlib import Path
 
 import pytest
 
@@ -56,6 +57,15 @@ def test_labels_are_taught_and_the_plan_is_saved_with_its_reasons(policy, tmp_pa
     saved = run.info
     assert planned(policy, tickets(), tmp_path).config == config and run.info == saved
     assert capsys.readouterr().out == printed
+
+
+def test_free_text_is_planned_by_its_part_marks(policy, tmp_path, capsys):
+    run = planned(
+        policy, kit.load_task(Path(__file__).parents[1] / "runs/saved/notes.csv"), tmp_path
+    )
+    printed = capsys.readouterr().out
+    assert "its similarity to the true replies was" in printed and "tries right" not in printed
+    assert run.config.demonstrations == "expert" and not run.config.imitation
 
 
 def test_an_environment_of_short_rare_successes_gets_the_smoke_sizes(policy, tmp_path):

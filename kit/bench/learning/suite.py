@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kit import hardware
 from kit.bench.learning import curves
 from kit.bench.worker import call
 from kit.config import Config
@@ -62,7 +63,7 @@ def train_missing(
         if task.demonstrates not in ("moves", "labels") and "warm_start_steps" not in settings:
             shared["warm_start_steps"] = 0  # it would show the true replies to other problems
         setup = {"model": model, "split": split, "data": task.fingerprint, "settings": shared}
-        setup |= {"precision": precision} if precision else {}
+        setup["precision"] = precision or hardware.detect().precision
         _saved(folder / name / curves.START, setup)
         for arm in arms or curves.ARMS:
             own = {**_OF_ARM[arm], **others}

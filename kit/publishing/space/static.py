@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kit import plots
-from kit.diagnosis.history import history
+from kit.diagnosis.history import history, warm_start_history
 from kit.hub import bundle
 from kit.publishing.export.card import usage
 from kit.publishing.facts import STAGES, Facts
@@ -52,8 +52,8 @@ def space_files(
     curves = plots.panel_pictures(log) if log else {}
     if log and curves:
         files[CURVES] = plots.png(plots.figure({"run": log}))
-    taught = [row for row in run.metrics() if row.get("stage") == "sft"]
-    is_taught = taught and facts.record.config.demonstrations == "expert"
+    is_taught = facts.record.config.demonstrations == "expert"
+    taught = warm_start_history(run.metrics()) if is_taught else None
     script = (_TEMPLATES / "space.js").read_text("utf-8")
     links = {"ask": "Ask the model"} if browser else {}
     links |= {"replay": "Watch it work"} if facts.episodes else {}
@@ -69,7 +69,7 @@ def space_files(
         axis=axis,
         replay=replay_of(facts),
         curves=curves,
-        warm_start_curves=plots.panel_pictures(history(taught)) if is_taught else {},
+        warm_start_curves=plots.panel_pictures(taught) if taught else {},
         weights="gguf" if is_held else weights,
         usage=usage(facts, "adapter", "model", base=None if facts.model_on_hub else "base"),
         notebooks=[(name, colab_link(home, name)) for name in notebooks],

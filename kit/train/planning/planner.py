@@ -234,7 +234,7 @@ class Planner:
         size = 16 if rare or (short and not taught) else 8
         why = f"replies are {'short' if short else 'long'} and "
         if taught:
-            why += "success is likely after the warm start"
+            why += "good ones are likely after the warm start"
         elif success is None:
             why += f"their rewards {'seldom ' * rare}differ"
         else:
@@ -243,7 +243,9 @@ class Planner:
         self.choose(why, group_size=size, groups=groups)
         if taught:  # a high rate would undo what the warm start taught
             self.choose(learning_rate=5e-5 if polishing else 1e-4)
-            self.choose(imitation=self.task.demonstrates != "moves")
+            # On free text nearly every group fails, yet part marks already rank its replies.
+            is_right_or_wrong = self.task.score_name != "similarity"
+            self.choose(imitation=is_right_or_wrong and self.task.demonstrates != "moves")
         if not self.config.steps:
             return
         groups, size = self.config.groups, self.config.group_size

@@ -42,7 +42,10 @@ def _model(planner: Planner) -> str:
     seen = planner.seen
     tries, length = len(seen.episodes), fmean(len(reply.ids) for reply in seen.replies)
     said = f"It was tried {tries} times."
-    if seen.right is not None:
+    if planner.task.score_name == "similarity":  # hardly any reply is right word for word
+        if known := [x for x in map(planner.task.score, seen.episodes) if x is not None]:
+            said = f"In {tries} tries, its similarity to the true replies was {fmean(known):.0%}."
+    elif seen.right is not None:
         said = f"It got {seen.right or 'none'} of {tries} tries right."
     facts = [f"Its replies had {length:.0f} tokens on average"]
     facts += [] if seen.valid is None else [f"{seen.valid:.0%} followed the task's format"]
