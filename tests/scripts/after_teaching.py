@@ -1,6 +1,6 @@
 """After a short warm start on a table, what is the best use of about as long again?
 
-python -m tests.scripts.after_teaching TABLE FOLDER
+python -m tests.scripts.after_teaching TABLE FOLDER [ACCURACY]
 
 The arms are more teaching, GRPO, and GRPO with imitation. They are scored on 200 of the table's
 training rows, which they don't see, so its held-out rows stay unused.
@@ -25,7 +25,7 @@ ARMS = {
 }
 
 
-def resplit(source, folder):
+def resplit(source, folder, accuracy):
     whole = kit.load_task(source)
     splits = ("train", "validation")
     rows = [whole.problem(s, 0, i).data for s in splits for i in range(whole.size(s))]
@@ -33,11 +33,11 @@ def resplit(source, folder):
     for name, part in {"train": rows[:320] + rows[520:], "test": rows[320:520]}.items():
         lines = (json.dumps({"text": row["prompt"], "answer": row["answer"]}) for row in part)
         (folder / f"{name}.jsonl").write_text("".join(f"{line}\n" for line in lines))
-    return kit.load_task(folder)
+    return kit.load_task(folder, accuracy=accuracy)
 
 
-def main(source, folder):
-    task, runs = resplit(source, folder / "table"), {}
+def main(source, folder, accuracy="auto"):
+    task, runs = resplit(source, folder / "table", accuracy), {}
     policy = kit.load_model(backend="transformers")
     for arm, own in ARMS.items():
         if runs and not (folder / arm).exists():
@@ -51,4 +51,4 @@ def main(source, folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])

@@ -77,9 +77,15 @@ def test_a_reworded_reply_earns_most_of_the_marks_unless_the_same_words_are_aske
         return " ".join(["so", *answer.split()[:-1]])
 
     near = score(kit.load_task(table()), reworded)
-    assert 0.8 < near.mean < 0.99 and not any(near.successes)
+    assert 0.8 < near.mean < 0.99 and not near.successes  # which are unknown
     assert score(kit.load_task(table()), lambda answer: "No idea.").mean < 0.2
     assert score(kit.load_task(table(), accuracy="exact"), reworded).mean == 0
+
+
+def test_free_text_has_a_success_only_if_the_user_says_what_that_is():
+    declared = [kit.Reward(kit.rewards.similarity, success=0.5)]
+    for options in ({"rewards": declared}, {"accuracy": "similarity"}):
+        assert set(score(kit.load_task(table(), **options), str).successes) == {1}
 
 
 def test_the_order_of_the_rows_does_not_choose_the_marking():

@@ -28,7 +28,7 @@ from kit.tasks.data.tables import read_table
 from kit.tasks.data.values import Record, cell_text, json_value
 from kit.tasks.questions import QuestionTask, check_reply
 from kit.templating import render, shortened
-from kit.types import KitError, Policy, Problem, Reward, Scripted
+from kit.types import KitError, Policy, Problem, Reward, Sample, Scripted
 
 LONG_PROMPT_CHARS = 4000
 _CHECKS = {
@@ -252,6 +252,11 @@ class DatasetTask(QuestionTask):
                 "Training needs at least three different prompts."
             )
         return Problem(split, level, index, rows[index % len(rows)])
+
+    def solved(self, sample: Sample, scores: Mapping[str, float | None]) -> bool | None:
+        """Free text can be good in other words than the answer's, so its success is unknown."""
+        is_free_text = any(isinstance(reward, ChosenSimilarity) for reward in self.own_rewards)
+        return None if is_free_text else super().solved(sample, scores)
 
     def demonstrate(self, env: Any, rng: random.Random, expert: bool) -> str | None:
         """A good reply is the row's worked solution, if it has one, ending in its answer."""
