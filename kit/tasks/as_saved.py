@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kit.rewards import accuracy
 from kit.runs.record import TaskRecord
 from kit.tasks.data.dataset import DatasetTask, DataWarning
-from kit.tasks.data.free_text import ChosenSimilarity
+from kit.tasks.data.marking import ChosenSimilarity
 from kit.tasks.load import with_layers, with_tables
 from kit.types import Reward, Task
 

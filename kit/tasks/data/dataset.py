@@ -14,12 +14,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from kit import rewards
-from kit.display import setting_here
 from kit.pictures import SHOWN, as_svg, pictures_in, without_pictures
 from kit.rewards.answers import gold, references
 from kit.tasks.data.answers import kind_of, labels_in, working_of
 from kit.tasks.data.columns import Template, fields_of, named
-from kit.tasks.data.free_text import ChosenSimilarity, are_near_copies, are_prose
+from kit.tasks.data.marking import CHECKS, ChosenSimilarity, own_reward
 from kit.tasks.data.messages import unusable_columns
 from kit.tasks.data.picture_cells import picture_columns, with_pictures
 from kit.tasks.data.records import ColumnMap, build_record, map_columns, prompt_text
@@ -28,16 +27,9 @@ from kit.tasks.data.tables import read_table
 from kit.tasks.data.values import Record, cell_text, json_value
 from kit.tasks.questions import QuestionTask, check_reply
 from kit.templating import render, shortened
-from kit.types import KitError, Policy, Problem, Reward, Sample, Scripted
+from kit.types import KitError, Policy, Problem, Sample, Scripted
 
 LONG_PROMPT_CHARS = 4000
-_CHECKS = {
-    "auto": rewards.accuracy,
-    "exact": rewards.exact,
-    "numeric": rewards.numeric,
-    "mathematical": rewards.mathematical,
-    "similarity": rewards.similarity,
-}
 RowIds = dict[str, set[str]]  # for each question, the rows that ask it
 
 
@@ -116,26 +108,9 @@ def _hold_out_only_numbers(splits: dict[str, list[Record]], name: str) -> list[s
     return [f"Left out {dropped} held-out row(s) whose answer isn't a number."] if dropped else []
 
 
-def _marking(accuracy: str, training: Sequence[Record]) -> tuple[Reward, list[str]]:
-    """Return the table's own reward, and a note on any choice that `auto` had to make."""
-    rows = [row for row in training if row["answer"] is not None]
-    if accuracy != "auto" or not are_prose(rows):
-        return Reward(_CHECKS[accuracy]), []
-    if are_near_copies(rows):
-        return Reward(rewards.accuracy), [
-            "The answers differ little from their prompts or from one another, so a reply is right "
-            f"only with the same words. For part marks, set {setting_here('accuracy')} to "
-            '"similarity".'
-        ]
-    return ChosenSimilarity(rewards.similarity), [
-        "The answers are free text, so a reply earns part marks for its similarity to the answer. "
-        f'To ask for the same words, set {setting_here("accuracy")} to "exact".'
-    ]
-
-
 def _check_options(accuracy: str, held_out: object, **counts: object) -> None:
-    if accuracy not in _CHECKS:
-        raise KitError(f"accuracy={accuracy!r} is not one of: {', '.join(_CHECKS)}.")
+    if accuracy not in CHECKS:
+        raise KitError(f"accuracy={accuracy!r} is not one of: {', '.join(CHECKS)}.")
     if held_out is not None and not (isinstance(held_out, int | float) and 0 < held_out < 1e9):
         raise KitError(f"held_out={held_out!r} must be a share such as 0.2, or a count.")
     for name, value in counts.items():
@@ -202,7 +177,7 @@ class DatasetTask(QuestionTask):
                 "Answers that are lists of text are read as alternatives, and any one is right. "
                 "To ask for the whole list, give it as JSON text."
             )
-        check, remarks = _marking(accuracy, self.splits["train"])
+        check, remarks = own_reward(accuracy, self.splits["train"])
         self.notes = [*table.notes, *notes, *remarks, *doubts]
         self.rewards = (check,) if answers else ()
         if not answers or check.function is rewards.similarity:
