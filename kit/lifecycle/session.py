@@ -80,7 +80,7 @@ class Session:
 
         with ExitStack() as stack:
             run.config, saved = ranks.on_first(begin)  # the mirror or the record may settle it
-            self._follow(saved.task)
+            self._take_as_saved(saved.task)
             policy.budget.tokens = run.config.batch_tokens or policy.budget.tokens
             follow(policy, run)
             self._remember_rewards(saved.id)
@@ -90,7 +90,7 @@ class Session:
                 run.rewards = policy.rewards_by_run[saved.id] = ()
                 raise
 
-    def _follow(self, saved: record.TaskRecord) -> None:
+    def _take_as_saved(self, saved: record.TaskRecord) -> None:
         self.task, self.given = as_saved(self.task, saved), rewards_as_saved(self.given, saved)
 
     def _remember_rewards(self, run_id: str) -> None:
@@ -104,7 +104,7 @@ class Session:
 
     def _register(self, purpose: Purpose) -> None:
         policy, run, saved = self.policy, self.run, self.run.record
-        self._follow(saved.task)
+        self._take_as_saved(saved.task)
         task = self.task
         if not task.exploration:
             run.given["exploration"] = "off"

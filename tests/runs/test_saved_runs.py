@@ -6,8 +6,8 @@ Release 0.1.0 wrote saved/format-1. Each run was made from inside saved/, with
         --groups 2 --group-size 2 --warmup-steps 0 --warm-start-steps 1 --warm-start-batch 1
         --max-new-tokens 2 --eval-episodes 2 --validate-every 2 --validation-episodes 1
 
-and the arguments in RUNS. The other formats came from the releases that wrote them, and
-format-3/notes from `--task notes.csv --schedule smoke`.
+and the arguments in RUNS. Commit 7bc1047 wrote format-3/notes in the same way, with
+`--task notes.csv --schedule smoke`.
 """
 
 import shutil

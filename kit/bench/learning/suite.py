@@ -55,6 +55,7 @@ def train_missing(
         raise KitError("The benchmark scores every arm, so --eval-episodes must be at least 1.")
     others = {name: value for name, value in settings.items() if name not in SHARED}
     marks = [*(2.0**power for power in range(16) if 2**power < 0.75 * minutes), minutes]
+    precision = precision or hardware.detect().precision
     jobs = {}
     for name, source in sources.items():
         if not (task := load_task(**source)).rewards:
@@ -63,7 +64,7 @@ def train_missing(
         if task.demonstrates not in ("moves", "labels") and "warm_start_steps" not in settings:
             shared["warm_start_steps"] = 0  # it would show the true replies to other problems
         setup = {"model": model, "split": split, "data": task.fingerprint, "settings": shared}
-        setup["precision"] = precision or hardware.detect().precision
+        setup["precision"] = precision
         _saved(folder / name / curves.START, setup)
         for arm in arms or curves.ARMS:
             own = {**_OF_ARM[arm], **others}

@@ -48,12 +48,13 @@ def space_files(
     files = {**pictures, **{f"notebooks/{name}": data for name, data in notebooks.items()}}
     files[wheel.name] = wheel.read_bytes()
     home = f"https://huggingface.co/spaces/{public_repo}" if public_repo else ""
-    log = history(run.metrics()) if facts.steps else None
+    rows = run.metrics()
+    log = history(rows) if facts.steps else None
     curves = plots.panel_pictures(log) if log else {}
     if log and curves:
         files[CURVES] = plots.png(plots.figure({"run": log}))
     is_taught = facts.record.config.demonstrations == "expert"
-    taught = warm_start_history(run.metrics()) if is_taught else None
+    taught = warm_start_history(rows) if is_taught else None
     script = (_TEMPLATES / "space.js").read_text("utf-8")
     links = {"ask": "Ask the model"} if browser else {}
     links |= {"replay": "Watch it work"} if facts.episodes else {}

@@ -236,8 +236,9 @@ class DatasetTask(QuestionTask):
     def demonstrate(self, env: Any, rng: random.Random, expert: bool) -> str | None:
         """A good reply is the row's worked solution, if it has one, ending in its answer."""
         problem, reply = env.problem, super().demonstrate(env, rng, expert)
-        working = "" if self.score_name == "similarity" else working_of(problem.data)
-        if not (expert and reply and working):
+        if self.score_name == "similarity":  # any other words would lower the mark
+            return reply
+        if not (expert and reply and (working := working_of(problem.data))):
             return reply
         if not self.reply and self.mark(problem, working) == 1:
             return working

@@ -243,7 +243,7 @@ class Planner:
         self.choose(why, group_size=size, groups=groups)
         if taught:  # a high rate would undo what the warm start taught
             self.choose(learning_rate=5e-5 if polishing else 1e-4)
-            # On free text nearly every group fails, yet part marks already rank its replies.
+            # Part marks already rank a group's replies, and imitation gained nothing beside them.
             is_right_or_wrong = self.task.score_name != "similarity"
             self.choose(imitation=is_right_or_wrong and self.task.demonstrates != "moves")
         if not self.config.steps:
